@@ -1,0 +1,1 @@
+"""Typed, reference-counted buffers on any device."""

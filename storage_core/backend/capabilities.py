@@ -1,0 +1,181 @@
+"""Optional abilities of a device, each returned by `Backend.capability(index, protocol)`.
+
+The promises made to `StorageHandle` hold here too. A fast path declines by returning
+`NotImplemented` before it changes anything, and the core then uses its fallback.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from types import NotImplementedType
+from typing import Any, Protocol
+
+from storage_core.backend.required import StorageHandle, Stream
+
+
+class Runtime(Protocol):
+    """Shows users the runtime in which the device's buffers live."""
+
+    @property
+    def context(self) -> object:
+        """What `storage_core.runtime(device)` returns."""
+
+
+class Streams(Protocol):
+    """Makes the device asynchronous: every call then receives one of these streams."""
+
+    def default(self) -> Stream:
+        """Return the stream for work outside any `with stream:` block. Asked for once."""
+
+    def create(self) -> Stream:
+        """Make a stream that runs independently of the others."""
+
+    def wrap(self, native: Any) -> Stream:
+        """Wrap a user's own stream and keep it alive.
+
+        Raise TypeError or ValueError unless it is an in-order stream of this device.
+        """
+
+    def synchronize(self) -> None:
+        """Wait for all work on the device, on every stream that the backend can reach."""
+
+
+class HostMemory(Protocol):
+    """Declares that the host can address the device's memory, so transfers need no staging.
+
+    A backend for the kind `cpu` must have this and `Adoption`, and its blocks are 64-byte aligned.
+    """
+
+    def view(self, handle: Any) -> memoryview:
+        """Return the handle's own bytes, flat and writable, valid until `free`."""
+
+
+class PinnedHandle(Protocol):
+    """One block of page-locked host memory."""
+
+    @property
+    def view(self) -> memoryview:
+        """The bytes: flat, writable and 64-byte aligned."""
+
+    def free(self) -> None:
+        """Give the memory back. Called once, after all copies that use it have ended."""
+
+
+class Pinning(Protocol):
+    """Page-locks host memory, for copies that are fast and truly asynchronous."""
+
+    @property
+    def stage_from(self) -> int | None:
+        """The size from which pageable memory moves faster through pinned chunks, or None."""
+
+    def allocate(self, nbytes: int) -> PinnedHandle:
+        """Allocate memory that every device of this backend can copy to and from.
+
+        Raise MemoryError when no more can be locked.
+        """
+
+
+class Adoption(Protocol):
+    """Wraps memory that someone else allocated, for `from_native` and for imports."""
+
+    def adopt(self, buffer: Any, nbytes: int) -> StorageHandle:
+        """Wrap a native buffer whose first `nbytes` will be used. The core never frees it.
+
+        Raise TypeError or ValueError unless it is a buffer of this device, and IndexError if it is
+        too small. The kind `cpu` receives a flat memoryview of bytes, which may be read-only.
+        """
+
+    def locate(self, handle: Any) -> tuple[Hashable, int]:
+        """Return an address space, and the handle's first byte within it.
+
+        The core uses this to check alignment, and to see that two handles overlap.
+        """
+
+
+class PeerCopy(Protocol):
+    """Copies to this device from another device of the same backend."""
+
+    def copy_peer(
+        self,
+        target: Any,
+        offset: int,
+        source: Any,
+        source_offset: int,
+        nbytes: int,
+        stream: Any,
+    ) -> NotImplementedType | None:
+        """Copy on the target's `stream`, which already waits for earlier work on both ends."""
+
+
+class DLPack(Protocol):
+    """Exchanges memory that has plain addresses. Needs `Streams`, and `Adoption` of an address.
+
+    Devices of DLPack's CUDA type also get the CUDA array interface.
+    """
+
+    @property
+    def dl_device(self) -> tuple[int, int]:
+        """DLPack's device type and device id."""
+
+    def address(self, handle: Any) -> int:
+        """Return the address of the handle's first byte."""
+
+    def index_of(self, address: int) -> int:
+        """Return which device of this backend holds `address`, or raise ValueError."""
+
+    def stream_number(self, stream: Any) -> int:
+        """Return the integer by which DLPack knows one of this device's streams."""
+
+    def numbered_stream(self, number: int | None) -> Stream:
+        """Wrap the stream that another library named, or raise ValueError. Never given -1."""
+
+
+class Fill(Protocol):
+    """Repeats a pattern over a range."""
+
+    def fill(
+        self, target: Any, offset: int, nbytes: int, pattern: bytes, stream: Any
+    ) -> NotImplementedType | None:
+        """Fill with a pattern whose length, 1, 2, 4, 8 or 16, divides `offset` and `nbytes`."""
+
+
+class Convert(Protocol):
+    """Converts between dtypes on the device, to the same bits as NumPy's `astype`."""
+
+    def convert(
+        self,
+        target: Any,
+        offset: int,
+        dtype: str,
+        source: Any,
+        source_offset: int,
+        source_dtype: str,
+        count: int,
+        stream: Any,
+    ) -> NotImplementedType | None:
+        """Convert `count` elements. The dtypes are two different names, such as "bfloat16".
+
+        Each offset is a multiple of its item size, and the ranges never overlap.
+        """
+
+
+class Gather(Protocol):
+    """Packs strided elements into C order on the device."""
+
+    def gather(
+        self,
+        target: Any,
+        offset: int,
+        source: Any,
+        source_offset: int,
+        itemsize: int,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...],
+        stream: Any,
+    ) -> NotImplementedType | None:
+        """Pack the elements whose first is at byte `source_offset`.
+
+        `itemsize` is 1, 2, 4, 8 or 16 and divides both offsets. `strides` count elements and may be
+        zero or negative. There are 1 to 64 axes, each longer than 1, and neighbours that could be
+        merged have been. Source and target never overlap.
+        """

@@ -1,0 +1,44 @@
+"""Real parts that tests depend on. A missing one skips on a laptop and fails under CI."""
+
+import importlib
+import os
+
+import pytest
+
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def missing(reason):
+    if os.environ.get("CI"):
+        pytest.fail(reason, pytrace=False)
+    pytest.skip(reason, allow_module_level=True)
+
+
+def need_module(name):
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        missing(f"{name} is not installed: {error}")
+
+
+def need_device(device):
+    import storage_core as sc
+
+    try:
+        sc.memory_stats(device)
+    except sc.DeviceUnavailableError as error:
+        missing(str(error))
+    return device
+
+
+def need_checkpoint(model):
+    """Return the path of a model's safetensors file, downloading it once."""
+    hub = need_module("huggingface_hub")
+    cached = hub.try_to_load_from_cache(model, "model.safetensors")
+    if isinstance(cached, str):
+        return cached
+    try:
+        return hub.hf_hub_download(model, "model.safetensors")
+    except Exception as error:
+        missing(f"{model} cannot be downloaded: {error}")
