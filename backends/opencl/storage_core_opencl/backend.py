@@ -1,0 +1,67 @@
+"""The backend's entry point. It opens a device only when that device is first used."""
+
+import threading
+
+import pyopencl as cl
+
+import storage_core.backend as protocols
+from storage_core_opencl.buffers import Adoption, Fill, Handle
+from storage_core_opencl.device import Device
+from storage_core_opencl.discovery import find_devices
+from storage_core_opencl.errors import may_run_out_of_memory
+from storage_core_opencl.kernels import Kernels
+from storage_core_opencl.peer import PeerCopy
+from storage_core_opencl.pinned import Pinning
+
+
+class OpenCLBackend:
+    """Every device of every OpenCL platform."""
+
+    api_version = 1
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._found: list[cl.Device] = []
+        self._opened: dict[int, Device] = {}
+
+    def devices(self) -> list[protocols.DeviceInfo]:
+        return [
+            protocols.DeviceInfo(d.name.strip(), d.global_mem_size, d.max_mem_alloc_size)
+            for d in self._natives()
+        ]
+
+    @may_run_out_of_memory
+    def allocate(self, index: int, nbytes: int) -> protocols.StorageHandle:
+        device = self._open(index)
+        return Handle(device, cl.Buffer(device.context, cl.mem_flags.READ_WRITE, nbytes))
+
+    @may_run_out_of_memory
+    def capability(self, index: int, protocol: type) -> object:
+        device = self._open(index)
+        match protocol:
+            case protocols.Runtime:
+                return device
+            case protocols.Streams:
+                return device.streams
+            case protocols.Pinning:
+                return Pinning(device)
+            case protocols.Adoption:
+                return Adoption(device)
+            case protocols.PeerCopy:
+                return PeerCopy()
+            case protocols.Fill:
+                return Fill()
+            case protocols.Convert | protocols.Gather:
+                return Kernels(device)
+        return None
+
+    def _natives(self) -> list[cl.Device]:
+        with self._lock:
+            self._found = self._found or find_devices()
+            return self._found
+
+    def _open(self, index: int) -> Device:
+        with self._lock:
+            if index not in self._opened:
+                self._opened[index] = Device(self._natives()[index])
+            return self._opened[index]

@@ -1,0 +1,91 @@
+"""Device memory: the handle on a `cl.Buffer`, and the capabilities that need no kernel."""
+
+from __future__ import annotations
+
+from typing import cast
+
+import pyopencl as cl
+from pyopencl.tools import PooledBuffer
+
+from storage_core_opencl.device import Device
+from storage_core_opencl.errors import may_run_out_of_memory
+from storage_core_opencl.streams import Stream
+
+
+class Handle:
+    """A buffer of one device. Each method only queues its work."""
+
+    def __init__(self, device: Device, native: cl.Buffer) -> None:
+        self.device = device
+        self.native = native
+        self.nbytes = native.size
+
+    @may_run_out_of_memory
+    def write(self, offset: int, source: memoryview, stream: Stream) -> None:
+        queue = stream.queue
+        queue.keep(
+            cl.enqueue_copy(queue.native, self.native, source, dst_offset=offset, is_blocking=False)
+        )
+
+    @may_run_out_of_memory
+    def read(self, offset: int, target: memoryview, stream: Stream) -> None:
+        queue = stream.queue
+        queue.keep(
+            cl.enqueue_copy(queue.native, target, self.native, src_offset=offset, is_blocking=False)
+        )
+
+    @may_run_out_of_memory
+    def copy_from(
+        self, offset: int, source: Handle, source_offset: int, nbytes: int, stream: Stream
+    ) -> None:
+        cl.enqueue_copy(
+            stream.queue.native,
+            self.native,
+            source.native,
+            dst_offset=offset,
+            src_offset=source_offset,
+            byte_count=nbytes,
+        )
+
+    def free(self) -> None:
+        self.native.release()
+
+
+class Adoption:
+    """The `Adoption` capability, for buffers, sub-buffers and the blocks of PyOpenCL's pool."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+
+    def adopt(self, buffer: object, nbytes: int) -> Handle:
+        if not isinstance(buffer, cl.Buffer | PooledBuffer):
+            raise TypeError(
+                "expected a pyopencl.Buffer, such as an Array's base_data, "
+                f"not {type(buffer).__name__}"
+            )
+        # A pooled block can do all that a Buffer can, and goes back to its pool once dropped.
+        handle = Handle(self._device, cast(cl.Buffer, buffer))
+        if handle.native.context != self._device.context:
+            raise ValueError(
+                "the buffer belongs to another device or context; "
+                "allocate it in storage_core.runtime(device)"
+            )
+        if handle.nbytes < nbytes:
+            raise IndexError(f"the buffer has {handle.nbytes} bytes, but {nbytes} are needed")
+        return handle
+
+    def locate(self, handle: Handle) -> tuple[int, int]:
+        buffer = handle.native
+        parent = cast(cl.Buffer | None, buffer.get_info(cl.mem_info.ASSOCIATED_MEMOBJECT))
+        # Sub-buffers do not nest.
+        return (buffer.int_ptr, 0) if parent is None else (parent.int_ptr, buffer.offset)
+
+
+class Fill:
+    """The `Fill` capability."""
+
+    @may_run_out_of_memory
+    def fill(
+        self, target: Handle, offset: int, nbytes: int, pattern: bytes, stream: Stream
+    ) -> None:
+        cl.enqueue_fill_buffer(stream.queue.native, target.native, pattern, offset, nbytes)

@@ -1,0 +1,22 @@
+"""One open device. It has a context to itself, so any queue in that context is one of its own."""
+
+import pyopencl as cl
+
+from storage_core_opencl.streams import Streams
+
+
+class Device:
+    """What the capabilities of one device share. It is also the `Runtime` capability."""
+
+    def __init__(self, native: cl.Device) -> None:
+        self.native = native
+        self.context = cl.Context([native])
+        self.streams = Streams(self.context)
+        self.shares_host_memory = _shares_host_memory(native)
+
+
+def _shares_host_memory(device: cl.Device) -> bool:
+    try:
+        return bool(device.host_unified_memory)
+    except cl.Error:  # OpenCL 2.0 deprecated the query.
+        return bool(device.type & cl.device_type.CPU)

@@ -1,0 +1,109 @@
+"""A command queue, and what the host must keep or do until the work on it has ended.
+
+A queue whose work has failed stays failed. OpenCL does not say what such a queue does next, and
+an error that was reported only once could miss the thread whose data it spoiled.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from concurrent.futures import ThreadPoolExecutor
+
+import pyopencl as cl
+
+_COMPLETE = cl.command_execution_status.COMPLETE  # Pending states are above it, errors below.
+
+
+class Queue:
+    """An in-order queue, which must stay alive while it has work: see `keep`."""
+
+    def __init__(self, native: cl.CommandQueue) -> None:
+        # A reference of our own still works after the user's `with queue:` block has ended.
+        self.native = cl.CommandQueue.from_int_ptr(native.int_ptr)
+        self.context = native.context
+        self._lock = threading.Lock()
+        self._copies: deque[cl.Event] = deque()
+        self._failure: str | None = None
+        self._relay = ThreadPoolExecutor(1, thread_name_prefix="storage-core-opencl")
+
+    def keep(self, copy: cl.Event) -> None:
+        """Keep the NannyEvent of a host copy, and with it the host buffer, until the copy ends.
+
+        Dropping one any earlier blocks, and holds the GIL while it does.
+        """
+        self._copies.append(copy)
+
+    def record(self) -> Event:
+        marker = cl.enqueue_marker(self.native)
+        self.native.flush()
+        return Event(self, marker)
+
+    def wait(self, event: Event) -> None:
+        if event.queue is self:
+            return
+        if event.queue.context == self.context:
+            cl.enqueue_barrier(self.native, wait_for=[event.marker])
+        elif not event.done():
+            self._wait_across_contexts(event)
+
+    def _wait_across_contexts(self, event: Event) -> None:
+        """OpenCL cannot wait for another context, so a thread does, and then opens a gate here."""
+        gate = cl.UserEvent(self.context)
+        try:
+            # The thread gets the gate before the queue does. No gate is then left without an
+            # opener, and the thread never waits for work that is behind one of its later gates.
+            self._relay.submit(self._open_after, event, gate)
+        except RuntimeError:  # The interpreter is exiting, and starts no more threads.
+            event.synchronize()
+        else:
+            cl.enqueue_barrier(self.native, wait_for=[gate])
+
+    def _open_after(self, event: Event, gate: cl.UserEvent) -> None:
+        try:
+            event.synchronize()
+        except Exception as error:
+            self._failure = f"it waited for another device, where {error}"
+        finally:
+            gate.set_status(_COMPLETE)
+
+    def reached(self, marker: cl.Event) -> bool:
+        """Say whether `marker` has ended, well or not. If so, let go of the copies before it."""
+        if not self._has_ended(marker):
+            return False
+        ended = []  # Dropped outside the lock, since a host buffer may have any finalizer.
+        with self._lock:
+            while self._copies and self._has_ended(self._copies[0]):
+                ended.append(self._copies.popleft())
+        return True
+
+    def _has_ended(self, command: cl.Event) -> bool:
+        status = command.command_execution_status
+        if status < _COMPLETE and self._failure is None:
+            self._failure = f"a command ended with status {status}"
+        return status <= _COMPLETE
+
+    def raise_if_failed(self) -> None:
+        if self._failure is not None:
+            raise RuntimeError(f"an OpenCL queue has failed: {self._failure}")
+
+
+class Event:
+    """A marker in a queue."""
+
+    def __init__(self, queue: Queue, marker: cl.Event) -> None:
+        self.queue = queue
+        self.marker = marker
+
+    def done(self) -> bool:
+        if not self.queue.reached(self.marker):
+            return False
+        self.queue.raise_if_failed()
+        return True
+
+    def synchronize(self) -> None:
+        try:
+            self.marker.wait()
+        finally:
+            self.queue.reached(self.marker)
+        self.queue.raise_if_failed()
