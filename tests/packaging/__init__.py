@@ -1,0 +1,1 @@
+"""Tests of what users install, and of how they install it."""

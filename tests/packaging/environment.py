@@ -1,0 +1,57 @@
+"""A new virtual environment, used from a folder where the checkout cannot be imported."""
+
+import os
+import shutil
+import subprocess
+import venv
+
+from tests.support.processes import ROOT
+
+QUICKSTART = ROOT / "docs/examples/quickstart.py"
+
+
+def run(*command, **options):
+    """Run a command, assert that it succeeds, and return what it printed."""
+    result = subprocess.run(command, capture_output=True, text=True, **options)
+    assert result.returncode == 0, f"{command} failed:\n{result.stdout}{result.stderr}"
+    return result.stdout
+
+
+def commit_everything(folder):
+    """Make `folder` a git repository with one commit, and return that commit."""
+    identity = ["-c", "user.name=Test", "-c", "user.email=test@example.com"]
+    run("git", "init", cwd=folder)
+    run("git", "add", "--all", cwd=folder)
+    run("git", *identity, "commit", "--allow-empty", "--no-gpg-sign", "-m", "Test", cwd=folder)
+    return run("git", "rev-parse", "HEAD", cwd=folder).strip()
+
+
+class Environment:
+    def __init__(self, folder):
+        self.folder = folder
+        self.tools = folder / "venv/bin"
+        self.variables = {**os.environ, "PIP_CACHE_DIR": str(folder / "pip-cache")}
+        self.variables.pop("PYTHONPATH", None)
+        venv.create(folder / "venv", symlinks=True, with_pip=True)
+
+    def run(self, tool, *arguments):
+        return run(self.tools / tool, *arguments, cwd=self.folder, env=self.variables)
+
+    def install(self, *arguments):
+        return self.run("pip", "install", "--no-compile", *arguments)
+
+    def uninstall(self, *names):
+        self.run("pip", "uninstall", "--yes", *names)
+
+    def plugins(self):
+        """Return the distributions that `storage-core devices` names, the core aside."""
+        report = self.run("storage-core", "devices", "--json")
+        kinds = (folder.name for folder in (ROOT / "backends").iterdir())
+        return {kind for kind in kinds if f"storage-core-{kind}" in report}
+
+    def run_quickstart(self):
+        """Run the main job, and return the kinds of device that the weights went through."""
+        output = self.run("python", shutil.copy(QUICKSTART, self.folder))
+        assert output.endswith("bit for bit.\n")
+        devices = [line.split()[0] for line in output.splitlines() if " holds " in line]
+        return {device.partition(":")[0] for device in devices}
