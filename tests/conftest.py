@@ -5,10 +5,11 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support import plugins
+from tests.support import cuda_simulator, plugins
 
 # PoCL reads this once, when it is first loaded.
 os.environ.setdefault("POCL_DEVICES", "pthread pthread")
+cuda_simulator.install_unless_on_gpu()
 
 settings.register_profile(
     "seeded",

@@ -1,0 +1,139 @@
+"""The one way out of Python: the part of `cupy.cuda` that this plugin uses, under CuPy's names.
+
+Nothing else imports CuPy. The tests compare these declarations with the real library, and put a
+simulator behind `load` and `host_address`. Addresses, events and stream handles are ints.
+"""
+
+from __future__ import annotations
+
+import importlib
+from enum import IntEnum
+from typing import Any, Protocol, Self, cast
+
+import numpy as np
+
+
+class Status(IntEnum):
+    """The CUDA status codes that we act on. CuPy exports none of them."""
+
+    SUCCESS = 0
+    MEMORY_ALLOCATION = 2
+    INSUFFICIENT_DRIVER = 35
+    NOT_READY = 600
+    PEER_ACCESS_ALREADY_ENABLED = 704
+    TOO_MANY_PEERS = 711
+
+
+class CudaError(RuntimeError):
+    """The shape of CuPy's exceptions. CuPy resets CUDA's last error before it raises one."""
+
+    status: int
+
+
+class PointerAttributes(Protocol):
+    type: int
+    device: int
+
+
+class Runtime(Protocol):
+    CUDARuntimeError: type[CudaError]
+    eventDisableTiming: int
+    hostAllocPortable: int
+    memcpyDeviceToDevice: int
+    memcpyDeviceToHost: int
+    memcpyHostToDevice: int
+    memoryTypeDevice: int
+    memoryTypeManaged: int
+    streamLegacy: int
+    streamPerThread: int
+
+    def check_status(self, status: int) -> None: ...
+
+    def getDeviceCount(self) -> int: ...
+    def getDeviceProperties(self, device: int) -> dict[str, Any]: ...
+    def getDevice(self) -> int: ...
+    def setDevice(self, device: int) -> None: ...
+    def deviceSynchronize(self) -> None: ...
+    def deviceCanAccessPeer(self, device: int, peerDevice: int) -> int: ...
+    def deviceEnablePeerAccess(self, peerDevice: int) -> None: ...
+
+    def malloc(self, size: int) -> int: ...
+    def free(self, ptr: int) -> None: ...
+    def hostAlloc(self, size: int, flags: int) -> int: ...
+    def freeHost(self, ptr: int) -> None: ...
+    def pointerGetAttributes(self, ptr: int) -> PointerAttributes: ...
+
+    def memcpyAsync(self, dst: int, src: int, size: int, kind: int, stream: int) -> None: ...
+    def memcpyPeerAsync(
+        self, dst: int, dstDevice: int, src: int, srcDevice: int, size: int, stream: int
+    ) -> None: ...
+    def memsetAsync(self, ptr: int, value: int, size: int, stream: int) -> None: ...
+
+    def streamSynchronize(self, stream: int) -> None: ...
+    def streamWaitEvent(self, stream: int, event: int) -> None: ...
+    def eventCreateWithFlags(self, flags: int) -> int: ...
+    def eventRecord(self, event: int, stream: int) -> None: ...
+    def eventQuery(self, event: int) -> int: ...
+    def eventSynchronize(self, event: int) -> None: ...
+
+
+class Driver(Protocol):
+    CUDADriverError: type[CudaError]
+
+    def streamGetCtx(self, stream: int) -> int: ...
+    def ctxGetCurrent(self) -> int: ...
+    def ctxSetCurrent(self, ctx: int) -> None: ...
+    def ctxGetDevice(self) -> int: ...
+
+
+class Compiler(Protocol):
+    def compile_using_nvrtc(self, source: str) -> tuple[bytes, object]: ...
+
+
+class Stream(Protocol):
+    null: Stream
+    ptr: int
+
+    def __init__(self, *, non_blocking: bool) -> None: ...
+    @classmethod
+    def from_external(cls, obj: object) -> Self: ...
+
+
+class Function(Protocol):
+    def __call__(
+        self, grid: tuple[int], block: tuple[int], args: tuple[object, ...], *, stream: Stream
+    ) -> None: ...
+
+
+class Module(Protocol):
+    def load(self, cubin: bytes) -> None: ...
+    def get_function(self, name: str) -> Function: ...
+
+
+class Cuda(Protocol):
+    """The module `cupy.cuda`."""
+
+    runtime: Runtime
+    driver: Driver
+    compiler: Compiler
+    Stream: type[Stream]
+    Module: type[Module]
+
+
+def load() -> Cuda:
+    """Import CuPy, or raise an ImportError of one line."""
+    try:
+        return cast(Cuda, importlib.import_module("cupy.cuda"))
+    except ImportError as error:
+        if error.name == "cupy":
+            problem = "CuPy is not installed"
+        else:
+            problem = f"CuPy cannot be imported ({' '.join(str(error).replace('=', '').split())})"
+        raise ImportError(
+            f"{problem}; install storage-core with the extra 'cuda' (CUDA 12) or 'cuda13'"
+        ) from error
+
+
+def host_address(view: memoryview) -> int:
+    """Return the address of a flat buffer of bytes, which may be read-only."""
+    return np.frombuffer(view, np.uint8).ctypes.data

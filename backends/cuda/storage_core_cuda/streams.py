@@ -1,0 +1,154 @@
+"""Streams and events.
+
+Every call names its stream, so CuPy's current stream is never read or changed.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import Any
+
+import numpy as np
+
+from storage_core_cuda import seam
+from storage_core_cuda.device import Device
+from storage_core_cuda.seam import Status
+
+
+def _hidden_from_collector(resource: object) -> object:
+    """Return a holder that keeps `resource` from being finalized until the holder is freed.
+
+    The collector finalizes everything in a dead cycle, even the events and streams that a dying
+    storage then hands back to its pool. It cannot see inside a NumPy array.
+    """
+    holder = np.empty((), object)
+    holder[()] = resource
+    return holder
+
+
+class _Loan:
+    """Gives an event handle back for reuse, so that dropping an event never calls the driver."""
+
+    __slots__ = ("_handle", "_spares")
+
+    def __init__(self, handle: int, spares: deque[int]) -> None:
+        self._handle = handle
+        self._spares = spares
+
+    def __del__(self) -> None:
+        self._spares.append(self._handle)
+
+
+class CudaEvent:
+    """A point in a stream. CUDA lets any device query it or wait for it."""
+
+    __slots__ = ("_loan", "_runtime", "handle")
+
+    def __init__(self, device: Device, spares: deque[int]) -> None:
+        runtime = self._runtime = device.runtime
+        try:
+            # Recording a handle again does not disturb the waits already queued on it.
+            self.handle = spares.pop()
+        except IndexError:
+            self.handle = device.call(runtime.eventCreateWithFlags, runtime.eventDisableTiming)
+        self._loan = _hidden_from_collector(_Loan(self.handle, spares))
+
+    def done(self) -> bool:
+        # Unlike the rest of CuPy, this returns a failure instead of raising it.
+        status = self._runtime.eventQuery(self.handle)
+        if status == Status.NOT_READY:
+            return False
+        self._runtime.check_status(status)
+        return True
+
+    def synchronize(self) -> None:
+        self._runtime.eventSynchronize(self.handle)
+
+
+class CudaStream:
+    """A CuPy stream and its device, without which the default stream's handle means nothing."""
+
+    def __init__(self, device: Device, native: seam.Stream, spare_events: deque[int]) -> None:
+        self.native = native
+        self.handle = native.ptr
+        self._device = device
+        self._spare_events = spare_events
+        self._holder = _hidden_from_collector(native)
+
+    def record(self) -> CudaEvent:
+        event = CudaEvent(self._device, self._spare_events)
+        self._device.call(self._device.runtime.eventRecord, event.handle, self.handle)
+        return event
+
+    def wait(self, event: CudaEvent) -> None:
+        self._device.call(self._device.runtime.streamWaitEvent, self.handle, event.handle)
+
+    def synchronize(self) -> None:
+        self._device.call(self._device.runtime.streamSynchronize, self.handle)
+
+
+class CudaStreams:
+    """The `Streams` capability."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._spare_events: deque[int] = deque()
+        self._legacy = self._stream(device.cuda.Stream.null)
+        # The per-thread stream is another stream in each thread, while ours cross threads. CUDA
+        # orders the legacy stream with all of them, so it stands in.
+        self._default_handles = (0, device.runtime.streamLegacy, device.runtime.streamPerThread)
+
+    def default(self) -> CudaStream:
+        return self._legacy
+
+    def create(self) -> CudaStream:
+        return self._stream(self._device.call(self._device.cuda.Stream, non_blocking=True))
+
+    def wrap(self, native: Any) -> CudaStream:
+        handle = _handle_of(native)
+        if handle in self._default_handles:
+            # Every device has these handles. Only torch says whose default stream it means.
+            self._require_ours(getattr(native, "device_index", self._device.index))
+            return self._legacy
+        self._require_ours(self._owner_of(handle))
+        cupy_stream = self._device.cuda.Stream
+        if not isinstance(native, cupy_stream):
+            native = self._device.call(cupy_stream.from_external, native)
+        return self._stream(native)
+
+    def synchronize(self) -> None:
+        self._device.call(self._device.runtime.deviceSynchronize)
+
+    def _stream(self, native: seam.Stream) -> CudaStream:
+        return CudaStream(self._device, native, self._spare_events)
+
+    def _require_ours(self, owner: int) -> None:
+        if owner != self._device.index:
+            raise ValueError(f"the stream belongs to cuda:{owner}, not to {self._device}")
+
+    def _owner_of(self, handle: int) -> int:
+        """Ask the driver, since CuPy does not know the device of a stream that it did not make."""
+        driver = self._device.cuda.driver
+        try:
+            context = self._device.call(driver.streamGetCtx, handle)
+        except driver.CUDADriverError as error:
+            raise ValueError(f"{handle:#x} is not a live CUDA stream: {error}") from error
+        previous = driver.ctxGetCurrent()
+        try:
+            driver.ctxSetCurrent(context)
+            return driver.ctxGetDevice()
+        finally:
+            driver.ctxSetCurrent(previous)
+
+
+def _handle_of(native: Any) -> int:
+    """Read the CUDA stream protocol, which CuPy's own streams follow too."""
+    if not hasattr(native, "__cuda_stream__"):
+        raise TypeError(
+            f"expected a CuPy stream or an object with __cuda_stream__, got {type(native).__name__}"
+        )
+    match native.__cuda_stream__():
+        case (0, int(handle)) if 0 <= handle < 2**63:
+            return handle
+        case answer:
+            raise ValueError(f"a CUDA stream must describe itself as (0, handle), got {answer!r}")

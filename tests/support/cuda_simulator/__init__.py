@@ -1,0 +1,38 @@
+"""A strict stand-in for `cupy.cuda`, with two devices and no GPU.
+
+It runs work as late as CUDA's rules allow, so a missing wait gives wrong values every time, and it
+raises `Violation` for whatever CUDA leaves undefined. It says nothing about speed.
+
+    simulator = install()
+    with simulator.hold(stream.native): ...      # work queued in here cannot start
+    simulator.delay(stream.native)               # later work ends only when the host waits for it
+    with simulator.failing(3) as failure: ...    # the third call fails; see failure.happened
+    simulator.live_allocations()                 # device and pinned blocks not yet freed
+"""
+
+import functools
+import importlib.util
+import os
+
+from tests.support.cuda_simulator.errors import Violation
+from tests.support.cuda_simulator.simulator import Simulator
+
+__all__ = ["ON_GPU", "Simulator", "Violation", "install", "install_unless_on_gpu"]
+
+ON_GPU = os.environ.get("STORAGE_CORE_TEST_GPU") == "1"
+
+
+@functools.cache
+def install():
+    """Put the process's one simulator behind the plugin's seam, before "cuda" is first used."""
+    from storage_core_cuda import seam
+
+    simulator = Simulator()
+    seam.load = lambda: simulator
+    seam.host_address = simulator.memory.lend
+    return simulator
+
+
+def install_unless_on_gpu():
+    if not ON_GPU and importlib.util.find_spec("storage_core_cuda"):
+        install()
