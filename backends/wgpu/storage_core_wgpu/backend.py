@@ -1,0 +1,53 @@
+"""The class that the entry point names."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+
+import wgpu
+
+from storage_core.backend import Adoption, DeviceInfo, Fill, Runtime, StorageHandle
+from storage_core_wgpu import adapters
+from storage_core_wgpu.gpu import Gpu, align_down
+from storage_core_wgpu.handle import WgpuCapabilities, WgpuHandle
+
+
+class WgpuBackend:
+    """The devices `wgpu:N`. A WebGPU device has a single queue, so there are no streams."""
+
+    api_version = 1
+
+    def __init__(self) -> None:
+        self._adapters = adapters.choose(wgpu.gpu.enumerate_adapters_sync())
+        self._gpus: dict[int, Gpu] = {}
+        self._opening = threading.Lock()
+
+    def devices(self) -> Sequence[DeviceInfo]:
+        if not self._adapters:
+            raise RuntimeError(
+                "wgpu found no adapter. Install a Vulkan, Metal or Direct3D 12 driver; "
+                "Debian's mesa-vulkan-drivers has one that needs no GPU."
+            )
+        return [
+            DeviceInfo(
+                f"{adapter.info['device']} ({adapter.info['backend_type']})",
+                max_allocation=align_down(adapter.limits["max-buffer-size"]),
+            )
+            for adapter in self._adapters
+        ]
+
+    def allocate(self, index: int, nbytes: int) -> StorageHandle:
+        gpu = self._open(index)
+        return WgpuHandle(gpu, gpu.create_buffer(nbytes))
+
+    def capability(self, index: int, protocol: type) -> WgpuCapabilities | None:
+        if protocol in (Runtime, Adoption, Fill):
+            return WgpuCapabilities(self._open(index))
+        return None
+
+    def _open(self, index: int) -> Gpu:
+        with self._opening:
+            if index not in self._gpus:
+                self._gpus[index] = Gpu(self._adapters[index])
+            return self._gpus[index]

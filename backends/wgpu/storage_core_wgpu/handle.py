@@ -1,0 +1,63 @@
+"""One buffer as a StorageHandle, and the optional capabilities that work on such handles."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+import wgpu
+
+from storage_core_wgpu.gpu import Gpu, align_down
+
+
+class WgpuHandle:
+    def __init__(self, gpu: Gpu, buffer: wgpu.GPUBuffer) -> None:
+        self._gpu = gpu
+        self.native = buffer
+        self.nbytes = align_down(buffer.size)
+
+    def write(self, offset: int, source: memoryview, stream: None) -> None:
+        self._gpu.write(self.native, offset, source)
+
+    def read(self, offset: int, target: memoryview, stream: None) -> None:
+        self._gpu.read(self.native, offset, target)
+
+    def copy_from(
+        self, offset: int, source: WgpuHandle, source_offset: int, nbytes: int, stream: None
+    ) -> None:
+        self._gpu.copy(self.native, offset, source.native, source_offset, nbytes)
+
+    def free(self) -> None:
+        # Not destroy(): a user may have kept `v.buffer`, and wgpu aborts the process when a
+        # destroyed buffer is used. The memory goes back with the last reference.
+        del self.native
+
+
+class WgpuCapabilities:
+    """`Runtime`, `Adoption` and `Fill` for one device."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+
+    @property
+    def context(self) -> wgpu.GPUDevice:
+        return self._gpu.device
+
+    def adopt(self, buffer: object, nbytes: int) -> WgpuHandle:
+        if not isinstance(buffer, wgpu.GPUBuffer):
+            raise TypeError(f"expected a wgpu.GPUBuffer, got {type(buffer).__name__}")
+        handle = WgpuHandle(self._gpu, buffer)
+        if handle.nbytes < nbytes:
+            raise IndexError(
+                f"the buffer has {handle.nbytes} bytes in whole 4-byte words, not {nbytes}"
+            )
+        self._gpu.check_usable(buffer)
+        return handle
+
+    def locate(self, handle: WgpuHandle) -> tuple[Hashable, int]:
+        # Buffers have no addresses, so each is an address space of its own.
+        return id(handle.native), 0
+
+    def fill(
+        self, target: WgpuHandle, offset: int, nbytes: int, pattern: bytes, stream: None
+    ) -> None:
+        self._gpu.fill(target.native, offset, nbytes, pattern)
