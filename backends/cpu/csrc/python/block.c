@@ -1,0 +1,177 @@
+/* Block, the backend's StorageHandle: host memory that is either ours or adopted.
+ *
+ * Views and running jobs reach the memory through the buffer protocol. It is given back once the
+ * block has been freed or dropped and the last of those has ended, so none of them can dangle.
+ */
+#include "python/native.h"
+#include "system/pages.h"
+
+#include <structmember.h>
+
+typedef struct {
+    PyObject_HEAD
+    char *start;
+    Py_ssize_t nbytes;
+    PyObject *lender; /* A memoryview that keeps adopted memory alive, or NULL. */
+    Py_ssize_t exports;
+    bool readonly, freed;
+} Block;
+
+static PyTypeObject *block_type;
+
+static void give_back(Block *block) {
+    char *start = block->start;
+    block->start = NULL;
+    if (block->lender)
+        Py_CLEAR(block->lender);
+    else if (start)
+        pages_free(start, (size_t)block->nbytes);
+}
+
+static Block *new_block(Py_ssize_t nbytes) {
+    if (nbytes < 0) {
+        PyErr_Format(PyExc_ValueError, "a block cannot have %zd bytes", nbytes);
+        return NULL;
+    }
+    Block *block = (Block *)PyType_GenericAlloc(block_type, 0);
+    if (block)
+        block->nbytes = nbytes;
+    return block;
+}
+
+PyObject *block_allocate(PyObject *module, PyObject *size) {
+    Py_ssize_t nbytes = PyNumber_AsSsize_t(size, NULL); /* Clamps what no machine could hold. */
+    Block *block = nbytes == -1 && PyErr_Occurred() ? NULL : new_block(nbytes);
+    if (!block)
+        return NULL;
+    block->start = pages_allocate((size_t)nbytes);
+    if (!block->start) {
+        Py_DECREF(block);
+        return PyErr_Format(PyExc_MemoryError, "the system has no room for %S bytes", size);
+    }
+    return (PyObject *)block;
+}
+
+/* Holding a view of our own, not an export of the caller's, leaves the caller free to release it.
+ */
+static bool borrow_from(Block *block, PyObject *buffer) {
+    Py_buffer view;
+    block->lender = PyMemoryView_FromObject(buffer);
+    if (!block->lender || PyObject_GetBuffer(block->lender, &view, PyBUF_FULL_RO) < 0)
+        return false;
+    block->start = view.buf;
+    block->readonly = view.readonly;
+    if (!PyBuffer_IsContiguous(&view, 'C'))
+        PyErr_SetString(PyExc_ValueError, "only a contiguous buffer can be adopted");
+    else if (view.len < block->nbytes)
+        PyErr_Format(PyExc_IndexError, "the buffer has %zd bytes, but %zd are needed", view.len,
+                     block->nbytes);
+    PyBuffer_Release(&view);
+    return !PyErr_Occurred();
+}
+
+PyObject *block_adopt(PyObject *module, PyObject *args) {
+    PyObject *buffer;
+    Py_ssize_t nbytes;
+    if (!PyArg_ParseTuple(args, "On:adopt", &buffer, &nbytes))
+        return NULL;
+    Block *block = new_block(nbytes);
+    if (block && !borrow_from(block, buffer))
+        Py_CLEAR(block);
+    return (PyObject *)block;
+}
+
+static int get_buffer(PyObject *self, Py_buffer *view, int flags) {
+    Block *block = (Block *)self;
+    view->obj = NULL;
+    if (block->freed) {
+        PyErr_SetString(PyExc_BufferError, "the block has been freed");
+        return -1;
+    }
+    if (PyBuffer_FillInfo(view, self, block->start, block->nbytes, block->readonly, flags) < 0)
+        return -1;
+    block->exports++;
+    return 0;
+}
+
+static void release_buffer(PyObject *self, Py_buffer *view) {
+    Block *block = (Block *)self;
+    if (--block->exports == 0 && block->freed)
+        give_back(block);
+}
+
+static PyObject *block_free(PyObject *self, PyObject *unused) {
+    Block *block = (Block *)self;
+    block->freed = true;
+    if (block->exports == 0)
+        give_back(block);
+    Py_RETURN_NONE;
+}
+
+static PyObject *get_native(PyObject *self, void *unused) {
+    return PyMemoryView_FromObject(self);
+}
+
+static PyObject *get_address(PyObject *self, void *unused) {
+    return PyLong_FromVoidPtr(((Block *)self)->start);
+}
+
+static int traverse(PyObject *self, visitproc visit, void *arg) {
+    Py_VISIT(Py_TYPE(self));
+    Py_VISIT(((Block *)self)->lender);
+    return 0;
+}
+
+static void dealloc(PyObject *self) {
+    PyObject_GC_UnTrack(self);
+    give_back((Block *)self);
+    PyObject_GC_Del(self);
+    Py_DECREF(block_type);
+}
+
+#define KEYWORD_METHOD(function)                                                                   \
+    (PyCFunction)(void (*)(void)) function, METH_VARARGS | METH_KEYWORDS
+
+static PyMethodDef methods[] = {
+    {"write", KEYWORD_METHOD(block_write), "Copy all of `source` to `offset`."},
+    {"read", KEYWORD_METHOD(block_read), "Fill all of `target` with the bytes at `offset`."},
+    {"copy_from", KEYWORD_METHOD(block_copy_from), "Copy from a range that does not overlap."},
+    {"free", block_free, METH_NOARGS, "Give the memory back as soon as no view of it is left."},
+    {NULL},
+};
+
+static PyMemberDef members[] = {
+    {"nbytes", T_PYSSIZET, offsetof(Block, nbytes), READONLY, "The size in bytes."},
+    {NULL},
+};
+
+static PyGetSetDef properties[] = {
+    {"native", get_native, NULL, "A flat memoryview of the bytes.", NULL},
+    {"address", get_address, NULL, "The address of the first byte.", NULL},
+    {NULL},
+};
+
+static PyType_Slot slots[] = {
+    {Py_tp_doc, "Host memory, from `allocate` or `adopt`."},
+    {Py_tp_methods, methods},
+    {Py_tp_members, members},
+    {Py_tp_getset, properties},
+    {Py_tp_traverse, traverse},
+    {Py_tp_dealloc, dealloc},
+    {Py_bf_getbuffer, get_buffer},
+    {Py_bf_releasebuffer, release_buffer},
+    {0, NULL},
+};
+
+static PyType_Spec spec = {
+    .name = "storage_core_cpu._native.Block",
+    .basicsize = sizeof(Block),
+    .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_IMMUTABLETYPE |
+             Py_TPFLAGS_DISALLOW_INSTANTIATION,
+    .slots = slots,
+};
+
+int add_block_type(PyObject *module) {
+    block_type = (PyTypeObject *)PyType_FromSpec(&spec);
+    return block_type ? PyModule_AddType(module, block_type) : -1;
+}

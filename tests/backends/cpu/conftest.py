@@ -1,0 +1,45 @@
+"""Fixtures that give the tuned backend with a chosen kernel set."""
+
+import pytest
+
+from storage_core.backend import Convert, Fill, Gather
+from tests.support.parts import need_module
+
+
+@pytest.fixture
+def native():
+    return need_module("storage_core_cpu._native")
+
+
+@pytest.fixture
+def backend(native):
+    """Give the backend with three threads, which split a job unevenly on any machine."""
+    plugin = need_module("storage_core_cpu")
+    backend = plugin.CpuBackend()
+    native.set_threads(3)
+    yield backend
+    native.set_threads(plugin.machine.thread_count(native.MAX_THREADS))
+
+
+@pytest.fixture(params=["avx2", "portable"])
+def kernels(request, native):
+    if request.param not in native.kernel_sets():
+        pytest.skip(f"this processor cannot run the {request.param} kernels")
+    native.use_kernels(request.param)
+    yield
+    native.use_kernels(native.kernel_sets()[0])
+
+
+@pytest.fixture
+def fill(backend):
+    return backend.capability(0, Fill).fill
+
+
+@pytest.fixture
+def convert(backend):
+    return backend.capability(0, Convert).convert
+
+
+@pytest.fixture
+def gather(backend):
+    return backend.capability(0, Gather).gather
