@@ -27,7 +27,6 @@ _FLOAT_SIZES = {"float32": 4, "float16": 2, "bfloat16": 2}
 _WIDEST_WORD = 16
 _THREADS = 256
 _MAX_BLOCKS = 8192
-_DECLINED: NotImplementedType = NotImplemented
 
 
 class CudaKernels:
@@ -62,10 +61,8 @@ class CudaKernels:
         stream: CudaStream,
     ) -> NotImplementedType | None:
         address, source_address = target.native + offset, source.native + source_offset
-        if not _is_aligned_float(address, dtype):
-            return _DECLINED
-        if not _is_aligned_float(source_address, source_dtype):
-            return _DECLINED
+        if not (_can_convert(address, dtype) and _can_convert(source_address, source_dtype)):
+            return NotImplemented  # type: ignore[no-any-return]
         arguments = (np.uint64(address), np.uint64(source_address), np.int64(count))
         self._launch(f"convert_{source_dtype}_to_{dtype}", count, arguments, stream)
         return None
@@ -119,5 +116,5 @@ class CudaKernels:
             return function
 
 
-def _is_aligned_float(address: int, dtype: str) -> bool:
+def _can_convert(address: int, dtype: str) -> bool:
     return dtype in _FLOAT_SIZES and address % _FLOAT_SIZES[dtype] == 0

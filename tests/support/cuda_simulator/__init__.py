@@ -10,24 +10,22 @@ raises `Violation` for whatever CUDA leaves undefined. It says nothing about spe
     simulator.live_allocations()                 # device and pinned blocks not yet freed
 """
 
-import functools
 import importlib.util
 import os
 
 from tests.support.cuda_simulator.errors import Violation
-from tests.support.cuda_simulator.simulator import Simulator
+from tests.support.cuda_simulator.simulator import Simulator, shared
 
-__all__ = ["ON_GPU", "Simulator", "Violation", "install", "install_unless_on_gpu"]
+__all__ = ["ON_GPU", "Simulator", "Violation", "install", "install_unless_on_gpu", "shared"]
 
 ON_GPU = os.environ.get("STORAGE_CORE_TEST_GPU") == "1"
 
 
-@functools.cache
 def install():
-    """Put the process's one simulator behind the plugin's seam, before "cuda" is first used."""
+    """Put the shared simulator behind the plugin's seam, before "cuda" is first used."""
     from storage_core_cuda import seam
 
-    simulator = Simulator()
+    simulator = shared()
     seam.load = lambda: simulator
     seam.host_address = simulator.memory.lend
     return simulator

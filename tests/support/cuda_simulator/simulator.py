@@ -1,6 +1,7 @@
 """The simulated `cupy.cuda`, and the controls that tests have over it."""
 
 import contextlib
+import functools
 
 from tests.support.cuda_simulator import kernels
 from tests.support.cuda_simulator.errors import UNKNOWN, require
@@ -129,3 +130,9 @@ class Simulator:
         if stream is None or stream.ptr == 0:
             return self._schedule.legacy[device]
         return self.runtime.streams[stream.ptr]
+
+
+@functools.cache
+def shared():
+    """Return the process's one simulator, wherever it is installed."""
+    return Simulator()

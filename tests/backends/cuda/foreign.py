@@ -1,0 +1,111 @@
+"""Plays another library that shares the GPU with us, on the simulator and on real CUDA alike."""
+
+import contextlib
+import functools
+
+import numpy as np
+
+from tests.support import cuda_simulator
+from tests.support.parts import need_module
+
+seam = need_module("storage_core_cuda.seam")
+
+SPIN = """
+extern "C" __global__ void spin(long long cycles) {
+    for (long long start = clock64(); clock64() - start < cycles;) {}
+}
+"""
+SPIN_CYCLES = 400_000_000  # A fifth of a second at 2 GHz.
+
+
+def runtime():
+    return seam.load().runtime
+
+
+@contextlib.contextmanager
+def current_device(index):
+    previous = runtime().getDevice()
+    runtime().setDevice(index)
+    try:
+        yield
+    finally:
+        runtime().setDevice(previous)
+
+
+def new_stream(device=0):
+    with current_device(device):
+        return seam.load().Stream(non_blocking=True)
+
+
+@functools.cache
+def _spin_kernel(device):
+    cuda = seam.load()
+    module = cuda.Module()
+    module.load(cuda.compiler.compile_using_nvrtc(SPIN)[0])
+    return module.get_function("spin")
+
+
+def delay(stream=None, device=0):
+    """Queue slow work on a native stream, so that whatever forgets to wait for it gets ahead."""
+    stream = stream or seam.load().Stream.null
+    if not cuda_simulator.ON_GPU:
+        cuda_simulator.shared().delay(stream, device)
+        return
+    with current_device(device):
+        _spin_kernel(device)((1,), (1,), (np.int64(SPIN_CYCLES),), stream=stream)
+
+
+def set_slowly(address, nbytes, value, stream):
+    delay(stream)
+    runtime().memsetAsync(address, value, nbytes, stream.ptr)
+
+
+class Buffer:
+    """Device bytes that are not ours, freed with the object."""
+
+    def __init__(self, nbytes, value=0, device=0):
+        self.nbytes, self.device = nbytes, device
+        with current_device(device):
+            self.address = runtime().malloc(nbytes)
+            runtime().memsetAsync(self.address, value, nbytes, 0)
+            runtime().streamSynchronize(0)
+
+    def __del__(self):
+        with current_device(self.device):
+            runtime().free(self.address)
+
+    def copy_from(self, address, stream):
+        kind = runtime().memcpyDeviceToDevice
+        runtime().memcpyAsync(self.address, address, self.nbytes, kind, stream.ptr)
+
+    def values(self, stream):
+        """Return the set of byte values as `stream` sees them, waiting for no other stream."""
+        host = np.empty(self.nbytes, np.uint8)
+        target, kind = seam.host_address(memoryview(host)), runtime().memcpyDeviceToHost
+        runtime().memcpyAsync(target, self.address, self.nbytes, kind, stream.ptr)
+        stream.synchronize()
+        return set(host.tolist())
+
+
+class Array:
+    """Shows a Buffer through the CUDA array interface."""
+
+    def __init__(self, buffer, **fields):
+        self.buffer = buffer
+        self.__cuda_array_interface__ = {
+            "version": 3,
+            "shape": (buffer.nbytes,),
+            "typestr": "|u1",
+            "data": (buffer.address, False),
+            **fields,
+        }
+
+
+class Stream:
+    """Shows a native stream through the CUDA stream protocol only, as torch does."""
+
+    def __init__(self, native, device_index=0):
+        self.native, self.device_index = native, device_index
+
+    def __cuda_stream__(self):
+        return 0, self.native.ptr
