@@ -1,0 +1,67 @@
+"""How devices are numbered, and what a user is told when there are none."""
+
+from types import SimpleNamespace
+
+import pytest
+
+import storage_core as sc
+from tests.support.parts import need_module
+from tests.support.processes import run_python
+
+cl = need_module("pyopencl")
+plugin = need_module("storage_core_opencl")
+
+
+def platform_with(**types):
+    devices = [
+        SimpleNamespace(name=name, type=type_, global_mem_size=4096, max_mem_alloc_size=1024)
+        for name, type_ in types.items()
+    ]
+    return SimpleNamespace(name="working", get_devices=lambda: devices)
+
+
+def fail(*_):
+    raise cl.LogicError("the driver is not there")
+
+
+def names_found(monkeypatch, *platforms):
+    monkeypatch.setattr(cl, "get_platforms", lambda: platforms)
+    return [info.name for info in plugin.OpenCLBackend().devices()]
+
+
+def test_gpus_come_first_and_otherwise_the_order_is_kept(monkeypatch):
+    cpu, gpu = cl.device_type.CPU, cl.device_type.GPU
+    platforms = platform_with(a=cpu, b=gpu), platform_with(c=cpu, d=gpu | cl.device_type.DEFAULT)
+    assert names_found(monkeypatch, *platforms) == ["b", "d", "a", "c"]
+
+
+def test_a_broken_platform_does_not_hide_the_others(monkeypatch):
+    broken = SimpleNamespace(name="broken", get_devices=fail)
+    assert names_found(monkeypatch, broken, platform_with(a=cl.device_type.CPU)) == ["a"]
+    with pytest.raises(RuntimeError, match="broken: the driver is not there"):
+        names_found(monkeypatch, broken)
+
+
+def test_no_platform_is_explained_in_one_line(monkeypatch):
+    monkeypatch.setattr(cl, "get_platforms", fail)
+    with pytest.raises(RuntimeError, match=r"^no OpenCL platform was found: .*pyopencl\[pocl\].*$"):
+        plugin.OpenCLBackend().devices()
+
+
+def test_a_runtime_without_devices_is_explained_and_cpu_still_works(device):
+    if any("Portable" not in platform.name for platform in cl.get_platforms()):
+        pytest.skip("only PoCL can be told to hide its devices")
+    program = """
+        import storage_core as sc
+        status = sc.backends()["opencl"]
+        assert not status.available
+        assert sc.full(2, 3).tolist() == [3, 3]
+        print(status.reason)
+    """
+    (reason,) = run_python(program, env={"POCL_DEVICES": "nothing"}).stdout.splitlines()
+    assert "no OpenCL device was found (Portable Computing Language" in reason
+
+
+def test_each_device_has_a_context_to_itself(device, peer):
+    (first,), (second,) = sc.runtime(device).devices, sc.runtime(peer).devices
+    assert first != second
