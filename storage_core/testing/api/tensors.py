@@ -1,0 +1,75 @@
+"""Strided Tensors made contiguous, moved and converted."""
+
+from __future__ import annotations
+
+import numpy as np
+import pytest
+
+import storage_core as sc
+from storage_core.testing.api.placement import require_holds, upload
+from storage_core.testing.probe import DeviceTests, Probe
+from storage_core.testing.protocol.fast_paths import LAYOUTS
+from storage_core.testing.samples import Array, noise
+
+GEOMETRIES = {
+    **LAYOUTS,
+    "contiguous": ((3, 5), (5, 1), 1),
+    "one column": ((70, 1), (71, 1), 4),
+    "scalar": ((), (), 11),
+    "empty": ((3, 0), (1, 3), 0),
+}
+
+
+def strided(data: Array, geometry: str, device: str) -> tuple[sc.Tensor, Array]:
+    """Return a Tensor over a window of `data` on the device, and the array that it stands for."""
+    shape, strides, first = GEOMETRIES[geometry]
+    byte_strides = [stride * data.itemsize for stride in strides]
+    array = np.ndarray(
+        shape, data.dtype, data.view("u1"), (1 + first) * data.itemsize, byte_strides
+    )
+    return sc.Tensor(upload(data, device)[1:], shape, strides, first), array
+
+
+class TensorTests(DeviceTests):
+    @pytest.mark.parametrize("geometry", GEOMETRIES)
+    def test_a_tensor_is_packed_in_logical_order(self, geometry: str) -> None:
+        for dtype in ("float8_e5m2", "bfloat16", "float32", "int64", "complex128"):
+            tensor, array = strided(noise(6000, dtype), geometry, self.device)
+            require_holds(tensor, array, "a Tensor is downloaded in logical order")
+            packed = tensor.contiguous()
+            assert packed.is_contiguous
+            assert packed.device == tensor.device
+            require_holds(packed, array, "contiguous() keeps the logical order")
+
+    @pytest.mark.parametrize("geometry", GEOMETRIES)
+    def test_a_tensor_moves_and_converts_in_logical_order(self, geometry: str) -> None:
+        data, rule = np.arange(6000, dtype="float32"), "Tensor.to keeps the logical order"
+        tensor, array = strided(data, geometry, self.device)
+        require_holds(tensor.cpu(), array, rule)
+        require_holds(strided(data, geometry, "cpu")[0].to(self.device), array, rule)
+        converted = tensor.to(dtype="float16")
+        assert converted.is_contiguous
+        require_holds(converted, array.astype("float16"), rule)
+
+    def test_a_tensor_moves_to_a_sibling_device(self, probe: Probe) -> None:
+        tensor, array = strided(noise(6000, "int16"), "mirrored", self.device)
+        moved = tensor.to(probe.sibling())
+        assert moved.is_contiguous
+        assert moved.device == sc.Device(probe.sibling())
+        require_holds(moved, array, "Tensor.to keeps the logical order")
+
+    def test_indexing_a_tensor_follows_numpy(self) -> None:
+        array = noise(4 * 5 * 6, "int32").reshape(4, 5, 6)
+        tensor = sc.astensor(array, device=self.device)
+        require_holds(
+            tensor.permute(2, 0, 1)[::-2, 1:, 3].reshape(-1),
+            array.transpose(2, 0, 1)[::-2, 1:, 3].reshape(-1),
+            "indexing, permute and reshape follow NumPy",
+        )
+
+    def test_tensor_to_keeps_requires_grad_and_copies_only_when_it_must(self) -> None:
+        tensor = sc.astensor(np.ones((2, 3), "float32"), device=self.device, requires_grad=True).T
+        assert tensor.to(self.device) is tensor
+        assert tensor.cpu().requires_grad
+        assert tensor.to(dtype="bfloat16").requires_grad
+        assert not tensor.to(dtype="int32").requires_grad

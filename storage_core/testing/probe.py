@@ -1,0 +1,104 @@
+"""Drives a backend directly, keeping every promise that the core makes to it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import pytest
+
+from storage_core.backend import StorageHandle, Stream, Streams
+from storage_core.device import Device
+from storage_core.registry import open_driver
+from storage_core.testing.samples import Array, noise
+
+
+class Probe:
+    """One device with no core in between. It owns a stream and the blocks that it allocates."""
+
+    def __init__(self, device: str) -> None:
+        self.driver = open_driver(Device(device))
+        self.index: int = self.driver.device.index
+        self._streams = self.driver.capability(Streams)
+        self.stream: Stream | None = None if self._streams is None else self._streams.create()
+        self._blocks: list[StorageHandle] = []
+
+    def need(self, protocol: type) -> Any:
+        """Return the device's implementation of a capability, or skip the test."""
+        implementation: Any = self.driver.capability(protocol)
+        if implementation is None:
+            pytest.skip(f"{self.driver.device} lacks {protocol.__name__}")
+        return implementation
+
+    def sibling(self) -> str:
+        """Name another device of the same backend, or skip the test."""
+        count = len(self.driver.backend.devices())
+        if count == 1:
+            pytest.skip(f"{self.driver.device} is the only device of its kind")
+        return f"{self.driver.device.kind}:{(self.index + 1) % count}"
+
+    def affordable(self, nbytes: int) -> int:
+        """Reduce a size until a few such blocks fit on the device."""
+        info = self.driver.info
+        return min(nbytes, (info.max_allocation or 2**62) // 2, (info.total_bytes or 2**62) // 8)
+
+    def allocate(self, nbytes: int) -> StorageHandle:
+        block = self.driver.backend.allocate(self.index, nbytes)
+        self._blocks.append(block)
+        return block
+
+    def filled(self, data: Array) -> StorageHandle:
+        """Allocate a block that holds `data`."""
+        block = self.allocate(data.nbytes)
+        self.write(block, 0, data)
+        return block
+
+    def write(self, block: StorageHandle, offset: int, data: Array) -> None:
+        block.write(offset, data.view("uint8").data, self.stream)
+        self.settle()
+
+    def read(self, block: StorageHandle, offset: int, nbytes: int) -> Array:
+        target = noise(nbytes, seed=255)
+        block.read(offset, target.data, self.stream)
+        self.settle()
+        return target
+
+    def copy(
+        self, target: StorageHandle, offset: int, source: StorageHandle, start: int, nbytes: int
+    ) -> None:
+        target.copy_from(offset, source, start, nbytes, self.stream)
+        self.settle()
+
+    def settle(self) -> None:
+        """Wait for the work on the probe's stream, if the device has streams."""
+        if self.stream is not None:
+            self.stream.synchronize()
+
+    def free(self, block: StorageHandle) -> None:
+        self._blocks = [other for other in self._blocks if other is not block]
+        block.free()
+
+    def close(self) -> None:
+        self.settle()
+        if self._streams is not None:
+            self._streams.synchronize()
+        while self._blocks:
+            self._blocks.pop().free()
+
+
+class DeviceTests:
+    """What the groups of tests share: the device's name, and probes of it and of its sibling."""
+
+    device: str
+
+    @pytest.fixture
+    def probe(self) -> Iterator[Probe]:
+        probe = Probe(self.device)
+        yield probe
+        probe.close()
+
+    @pytest.fixture
+    def sibling(self, probe: Probe) -> Iterator[Probe]:
+        sibling = Probe(probe.sibling())
+        yield sibling
+        sibling.close()

@@ -1,0 +1,1 @@
+"""Tests of the backend protocol, on the backend's own handles."""

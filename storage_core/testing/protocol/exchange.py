@@ -1,0 +1,136 @@
+"""The capabilities through which memory meets the host, other devices and other libraries."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from storage_core.backend import Adoption, DLPack, HostMemory, PeerCopy, Pinning, Runtime, Streams
+from storage_core.testing.probe import DeviceTests, Probe
+from storage_core.testing.protocol.fast_paths import require_done_or_declined
+from storage_core.testing.protocol.required import SIZE
+from storage_core.testing.protocol.streams import Relay
+from storage_core.testing.rules import require, require_bits, require_error
+from storage_core.testing.samples import Array, noise
+
+
+def flat_bytes(view: memoryview, nbytes: int, owner: str) -> Array:
+    """Check a view that a backend handed out, and return its first `nbytes` as an array."""
+    __tracebackhide__ = True
+    rule = f"{owner} is a flat, writable memoryview of the block's bytes"
+    require(isinstance(view, memoryview), rule, f"it is a {type(view).__name__}")
+    require(
+        (view.ndim, view.itemsize, view.contiguous, view.readonly) == (1, 1, True, False)
+        and view.nbytes >= nbytes,
+        rule,
+        f"shape {view.shape}, format {view.format!r}, readonly={view.readonly}",
+    )
+    return np.frombuffer(view, "uint8", nbytes)
+
+
+def require_aligned(memory: Array, rule: str) -> None:
+    __tracebackhide__ = True
+    require(memory.ctypes.data % 64 == 0, rule, f"the address is {memory.ctypes.data:#x}")
+
+
+class ExchangeTests(DeviceTests):
+    def test_the_runtime_stays_the_same(self, probe: Probe) -> None:
+        runtime = probe.need(Runtime)
+        first, second = runtime.context, runtime.context
+        require(first == second, "a device has one context", f"{first!r}, then {second!r}")
+
+    def test_a_host_view_is_the_blocks_own_memory(self, probe: Probe) -> None:
+        host, data = probe.need(HostMemory), noise(SIZE)
+        block = probe.filled(data)
+        memory = flat_bytes(host.view(block), SIZE, "HostMemory.view")
+        rule = "HostMemory.view shows the block itself, not a copy"
+        require_bits(memory, data, rule)
+        memory[:] = ~data
+        require_bits(probe.read(block, 0, SIZE), ~data, rule)
+        if probe.driver.device.kind == "cpu":
+            require_aligned(memory, "blocks of the kind cpu are 64-byte aligned")
+
+    def test_pinned_memory_is_aligned_and_takes_copies(self, probe: Probe) -> None:
+        pinning, data = probe.need(Pinning), noise(SIZE)
+        blocks = [pinning.allocate(SIZE) for _ in range(4)]
+        try:
+            memories = [flat_bytes(block.view, SIZE, "PinnedHandle.view") for block in blocks]
+            for memory in memories:
+                require_aligned(memory, "pinned memory is 64-byte aligned")
+                memory[:] = ~data
+            source, target, *bystanders = memories
+            source[:] = data
+            probe.filled(source).read(0, target.data, probe.stream)
+            probe.settle()
+            require_bits(target, data, "the device copies to and from pinned memory")
+            for memory in bystanders:
+                require_bits(memory, ~data, "pinned blocks share no memory")
+        finally:
+            for block in blocks:
+                block.free()
+
+    def test_stage_from_is_a_size_or_none(self, probe: Probe) -> None:
+        size = probe.need(Pinning).stage_from
+        valid = size is None or (isinstance(size, int) and size >= 0)
+        require(valid, "Pinning.stage_from is a number of bytes or None", f"it is {size!r}")
+
+    def test_an_adopted_buffer_is_not_copied(self, probe: Probe) -> None:
+        adoption, data = probe.need(Adoption), noise(SIZE)
+        block = probe.filled(data)
+        adopted = adoption.adopt(block.native, SIZE)
+        rule = "adopt wraps the buffer itself, not a copy"
+        require_bits(probe.read(adopted, 3, SIZE - 3), data[3:], rule)
+        probe.write(adopted, 0, ~data)
+        require_bits(probe.read(block, 0, SIZE), ~data, rule)
+
+    def test_adopt_refuses_a_wrong_buffer(self, probe: Probe) -> None:
+        adoption, block = probe.need(Adoption), probe.allocate(SIZE)
+        rule = "adopt raises TypeError or ValueError for anything but a buffer"
+        with require_error(rule, TypeError, ValueError):
+            adoption.adopt(object(), SIZE)
+        # A bare address does not say how much memory lies behind it.
+        if not isinstance(block.native, int):
+            with require_error("adopt raises IndexError for a buffer too small", IndexError):
+                adoption.adopt(block.native, block.nbytes + 4096)
+
+    def test_locate_shows_which_handles_overlap(self, probe: Probe) -> None:
+        adoption = probe.need(Adoption)
+        block, other = probe.allocate(SIZE), probe.allocate(SIZE)
+        place, elsewhere = adoption.locate(block), adoption.locate(other)
+        adopted = adoption.locate(adoption.adopt(block.native, SIZE))
+        rule = "locate gives one place for every handle on a buffer"
+        require(adopted in {place}, rule, f"{place} and {adopted}")
+        apart = place[0] != elsewhere[0] or abs(place[1] - elsewhere[1]) >= SIZE
+        require(apart, "locate keeps different buffers apart", f"{place} and {elsewhere}")
+
+    def test_a_peer_copy_changes_exactly_its_range(self, probe: Probe, sibling: Probe) -> None:
+        peer, before, data = probe.need(PeerCopy), noise(SIZE), noise(SIZE, seed=1)
+        source = sibling.filled(data)
+        for offset, start, nbytes in [(0, 0, SIZE), (1, 6, 333), (512, 4, 256), (7, 3, 1)]:
+            target = probe.filled(before)
+            result = peer.copy_peer(target, offset, source, start, nbytes, probe.stream)
+            after, wanted = probe.read(target, 0, SIZE), data[start : start + nbytes]
+            require_done_or_declined(result, after, before, offset, wanted, "copy_peer")
+
+    def test_dlpack_addresses_lead_back_to_the_block(self, probe: Probe) -> None:
+        dlpack, data = probe.need(DLPack), noise(SIZE)
+        for name in ("Streams", "Adoption"):
+            has = name in probe.driver.capability_names
+            require(has, "DLPack needs Streams and Adoption", f"{self.device} lacks {name}")
+        types = [type(part) for part in dlpack.dl_device]
+        require(types == [int, int], "dl_device is two integers", repr(dlpack.dl_device))
+
+        address = dlpack.address(probe.filled(data))
+        index = dlpack.index_of(address + 16)
+        require(index == probe.index, "index_of names the device of an address", f"got {index}")
+        adopted = probe.need(Adoption).adopt(address + 16, SIZE - 16)
+        rule = "DLPack.address is the address of the handle's first byte"
+        require_bits(probe.read(adopted, 0, SIZE - 16), data[16:], rule)
+
+    def test_dlpack_stream_numbers_lead_back_to_the_stream(self, probe: Probe) -> None:
+        dlpack = probe.need(DLPack)
+        original, relay = probe.need(Streams).create(), Relay(probe)
+        numbered = dlpack.numbered_stream(dlpack.stream_number(original))
+        relay.send(original)
+        relay.receive(numbered)
+        numbered.synchronize()
+        relay.require_arrival("numbered_stream gives the stream with that number", original)

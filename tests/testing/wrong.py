@@ -1,0 +1,206 @@
+"""Backends with one fault each, and the test and rule by which the suite must catch it."""
+
+import time
+from typing import NamedTuple
+
+import numpy as np
+
+from tests.testing import right
+
+LARGE = 32 * 2**20
+
+
+class Fault(NamedTuple):
+    backend: type
+    test: str
+    rule: str
+
+
+FAULTS = {}
+
+
+def fault(part, method, test, rule):
+    """Register a backend in which the decorated function replaces one method of one part."""
+
+    def register(function):
+        faulty = type(part.__name__, (part,), {method: function})
+        if part is not right.Backend:
+            queued = part in (right.Event, right.Stream, right.Streams)
+            base = right.QueuedBackend if queued else right.Backend
+            faulty = type("Backend", (base,), {part.__name__.lower(): faulty})
+        FAULTS[function.__name__] = Fault(faulty, f"test_{test}", rule)
+
+    return register
+
+
+@fault(right.Handle, "write", "write_changes_exactly_its_range", "write puts the right bytes")
+def write_ignores_its_offset(self, offset, source, stream):
+    self.at(0, source.nbytes)[:] = source
+
+
+@fault(right.Handle, "read", "read_gives_exactly_its_range", "read gives the bytes at its offset")
+def read_ignores_its_offset(self, offset, target, stream):
+    target[:] = self.at(0, target.nbytes)
+
+
+@fault(right.Handle, "copy_from", "copy_changes_exactly_its_range", "copy_from puts the right")
+def copy_ignores_its_offset(self, offset, source, start, nbytes, stream):
+    self.at(0, nbytes)[:] = source.at(start, nbytes)
+
+
+@fault(right.Handle, "copy_from", "copy_starts_at_the_source_offset", "copy_from takes the bytes")
+def copy_ignores_its_source_offset(self, offset, source, start, nbytes, stream):
+    self.at(offset, nbytes)[:] = source.at(0, nbytes)
+
+
+@fault(right.Handle, "write", "write_changes_exactly_its_range", "write changes nothing outside")
+def write_is_rounded_up_to_four_bytes(self, offset, source, stream):
+    self.at(offset, source.nbytes + -source.nbytes % 4)[:] = 0
+    self.at(offset, source.nbytes)[:] = source
+
+
+@fault(right.Handle, "copy_from", "copy_changes_exactly_its_range", "copy_from changes nothing")
+def copy_is_rounded_up_to_four_bytes(self, offset, source, start, nbytes, stream):
+    nbytes = min(nbytes + -nbytes % 4, self.nbytes - offset, source.nbytes - start)
+    self.at(offset, nbytes)[:] = source.at(start, nbytes)
+
+
+@fault(right.Handle, "write", "large_transfers_arrive_whole", "a large write arrives whole")
+def large_write_drops_its_tail(self, offset, source, stream):
+    nbytes = source.nbytes // LARGE * LARGE or source.nbytes
+    self.at(offset, nbytes)[:] = source[:nbytes]
+
+
+@fault(right.Handle, "read", "large_transfers_arrive_whole", "a large read arrives whole")
+def large_read_drops_its_tail(self, offset, target, stream):
+    nbytes = target.nbytes // LARGE * LARGE or target.nbytes
+    target[:nbytes] = self.at(offset, nbytes)
+
+
+@fault(right.Handle, "copy_from", "large_transfers_arrive_whole", "a large copy_from arrives")
+def large_copy_drops_its_tail(self, offset, source, start, nbytes, stream):
+    nbytes = nbytes // LARGE * LARGE or nbytes
+    self.at(offset, nbytes)[:] = source.at(start, nbytes)
+
+
+@fault(right.Handle, "read", "read_is_complete_on_return", "read is complete on return")
+def read_returns_before_it_is_done(self, offset, target, stream):
+    vars(self).pop("finish_read", lambda: None)()
+    half = target.nbytes // 2
+    target[:half] = self.at(offset, half)
+    self.finish_read = lambda: right.move(target, self.at(offset, target.nbytes), None)
+
+
+@fault(right.Handle, "copy_from", "copy_works_within_one_block", "copy_from works between")
+def copy_within_a_block_is_skipped(self, offset, source, start, nbytes, stream):
+    if source is not self:
+        self.at(offset, nbytes)[:] = source.at(start, nbytes)
+
+
+@fault(right.Handle, "write", "threads_can_change_neighbouring_bytes", "threads may change")
+def write_merges_words_without_a_lock(self, offset, source, stream):
+    words = self.at(offset - offset % 4, (offset % 4 + source.nbytes + 3) // 4 * 4)
+    merged = words.copy()
+    merged[offset % 4 :][: source.nbytes] = source
+    time.sleep(0.001)
+    words[:] = merged
+
+
+@fault(right.Backend, "allocate", "allocations_do_not_alias", "live allocations share no memory")
+def allocations_of_one_size_alias(self, index, nbytes):
+    return right.Handle(vars(self).setdefault(f"block{nbytes}", np.empty(nbytes, "uint8")))
+
+
+@fault(right.Backend, "allocate", "allocate_gives_at_least_the_size_asked_for", "a handle's nbytes")
+def allocation_is_rounded_down(self, index, nbytes):
+    return right.Handle(np.empty(nbytes // 4 * 4, "uint8"))
+
+
+@fault(right.Backend, "allocate", "allocate_raises_memory_error_when_full", "allocate raises Mem")
+def full_device_raises_the_drivers_error(self, index, nbytes):
+    if nbytes > 2**40:
+        raise RuntimeError("status 2")
+    return right.Handle(np.empty(nbytes, "uint8"))
+
+
+@fault(right.Capabilities, "fill", "fill_changes_exactly_its_range", "fill changes nothing outside")
+def fill_overruns(self, target, offset, nbytes, pattern, stream):
+    right.Capabilities.fill(self, target, offset, nbytes + len(pattern), pattern, stream)
+
+
+@fault(right.Capabilities, "fill", "fill_changes_exactly_its_range", "fill puts the right bytes")
+def fill_repeats_only_the_first_byte(self, target, offset, nbytes, pattern, stream):
+    target.at(offset, nbytes)[:] = pattern[0]
+
+
+@fault(right.Capabilities, "fill", "fill_changes_exactly_its_range", "fill changes nothing when")
+def fill_declines_after_starting(self, target, offset, nbytes, pattern, stream):
+    target.at(offset, 1)[:] = pattern[0]
+    return NotImplemented
+
+
+@fault(right.Capabilities, "cast", "convert_matches_astype[float32]", "a conversion gives the same")
+def bfloat16_ties_round_away_from_zero(self, values, dtype):
+    result = values.astype(dtype)
+    if (values.dtype, dtype) == ("float32", "bfloat16"):
+        rounded = ((values.view("uint32") + 0x8000) >> 16).astype("uint16").view(dtype)
+        return np.where(np.isnan(values), result, rounded)
+    return result
+
+
+@fault(right.Capabilities, "cast", "convert_matches_astype[float64]", "a conversion gives the same")
+def float64_is_rounded_twice(self, values, dtype):
+    return (values.astype("float32") if dtype == "bfloat16" else values).astype(dtype)
+
+
+@fault(right.Capabilities, "cast", "convert_matches_astype[float16]", "a conversion gives the same")
+def subnormals_are_flushed(self, values, dtype):
+    if (values.dtype, dtype) == ("float16", "float32"):
+        values = np.where(abs(values) < 2**-14, values * 0, values)
+    return values.astype(dtype)
+
+
+@fault(right.Capabilities, "gather", "gather_packs_in_c_order[reversed]", "gather puts the right")
+def gather_loses_the_sign_of_a_stride(self, *arguments):
+    *others, strides, stream = arguments
+    right.Capabilities.gather(self, *others, tuple(map(abs, strides)), stream)
+
+
+@fault(right.Capabilities, "copy_peer", "a_peer_copy_changes_exactly_its_range", "copy_peer puts")
+def peer_copy_swaps_its_offsets(self, target, offset, source, start, nbytes, stream):
+    target.copy_from(start, source, offset, nbytes, stream)
+
+
+@fault(right.Capabilities, "view", "a_host_view_is_the_blocks_own_memory", "HostMemory.view shows")
+def host_view_is_a_copy(self, handle):
+    return handle.native.copy().data
+
+
+@fault(right.Capabilities, "adopt", "an_adopted_buffer_is_not_copied", "adopt wraps the buffer")
+def adoption_copies(self, buffer, nbytes):
+    return right.Handle(buffer.copy())
+
+
+@fault(right.Capabilities, "locate", "locate_shows_which_handles_overlap", "locate gives one place")
+def locate_names_the_handle_and_not_the_buffer(self, handle):
+    return id(handle), 0
+
+
+@fault(right.Capabilities, "allocate", "pinned_memory_is_aligned_and_takes_copies", "pinned memory")
+def pinned_memory_is_misaligned(self, nbytes):
+    return right.Pinned(nbytes, misalignment=16)
+
+
+@fault(right.Stream, "wait", "a_stream_waits_for_an_event_of_another", "Stream.wait holds later")
+def wait_is_ignored(self, event):
+    pass
+
+
+@fault(right.Event, "done", "an_event_becomes_done_when_its_work_ends", "an event is done only")
+def event_is_always_done(self):
+    return True
+
+
+@fault(right.Streams, "synchronize", "the_device_can_be_synchronized", "Streams.synchronize waits")
+def synchronize_misses_a_stream(self):
+    self.all[0].synchronize()
