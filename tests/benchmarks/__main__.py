@@ -6,9 +6,10 @@ import pkgutil
 from pathlib import Path
 
 import storage_core as sc
-from tests.benchmarks.harness import LEGEND, Report
+from tests.benchmarks.harness import LEGEND, Report, describe_machine
 
-NOT_BENCHMARKS = {"__main__", "chart", "harness"}
+NOT_BENCHMARKS = {"__main__", "chart", "harness", "operands"}
+CHART = Path("docs/assets/benchmark.svg")
 
 
 def benchmarks():
@@ -21,19 +22,35 @@ def runnable():
     return [name for name in benchmarks() if name != "cuda" or has_cuda]
 
 
-def main():
+def parse_arguments():
     parser = argparse.ArgumentParser("python -m tests.benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(benchmarks()))
+    parser.add_argument(
+        "--chart", nargs="?", const=CHART, type=Path, help=f"draw the sweep, by default to {CHART}"
+    )
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(benchmarks()):
         parser.error(f"no such benchmark: {', '.join(sorted(unknown))}")
+    if arguments.chart and arguments.names and "sweep" not in arguments.names:
+        parser.error("--chart draws the sweep, so name that too")
+    return arguments
 
+
+def main():
+    arguments = parse_arguments()
     report = Report()
+    report.note(describe_machine())
     report.note(LEGEND)
+    results = {}
     for name in arguments.names or runnable():
-        importlib.import_module(f"tests.benchmarks.{name}").run(report)
+        results[name] = importlib.import_module(f"tests.benchmarks.{name}").run(report)
         sc.empty_cache()
     report.summary()
+    if arguments.chart:
+        # Imported here because nothing else needs matplotlib.
+        from tests.benchmarks import chart
+
+        chart.draw(results["sweep"], arguments.chart, caption=describe_machine())
 
 
 if __name__ == "__main__":

@@ -13,10 +13,14 @@ A call must be complete when it returns: end work on a device with a synchroniza
 
 import gc
 import math
+import os
+import platform
+import re
 import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
 
@@ -70,25 +74,23 @@ def measure(jobs, *, rounds=9):
 
 def _calls_per_turn(job):
     """Warm the job up, and find how many calls it takes to rise well above the clock's noise."""
-    if job.setup:
-        job.setup()
-    job.call()
-    if job.setup:
-        return 1
+    _time_job(job, 1)
     calls = 1
-    while (seconds := _time_calls(job.call, calls)) * calls < _TURN_SECONDS / 8:
+    while True:
+        start = time.perf_counter()
+        _time_job(job, calls)
+        elapsed = time.perf_counter() - start
+        if elapsed > _TURN_SECONDS / 8:
+            return math.ceil(calls * _TURN_SECONDS / elapsed)
         calls *= 4
-    return math.ceil(_TURN_SECONDS / seconds)
 
 
 def _take_turn(job, calls):
     _wait_until_idle()
-    if job.setup:
-        job.setup()
-    elif calls > 1:
-        # Short work runs in loops, where threads are awake and caches are filled.
-        job.call()
-    return _time_calls(job.call, calls)
+    if calls > 1:
+        # Short work runs in loops, where threads are awake and the processor's caches are filled.
+        _time_job(job, 1)
+    return _time_job(job, calls)
 
 
 def _wait_until_idle():
@@ -98,6 +100,16 @@ def _wait_until_idle():
         time.sleep(_IDLE_SECONDS)
         if time.process_time() - before < _IDLE_SECONDS / 10:
             return
+
+
+def _time_job(job, calls):
+    if not job.setup:
+        return _time_calls(job.call, calls)
+    seconds = []
+    for _ in range(calls):
+        job.setup()
+        seconds.append(_time_calls(job.call, 1))
+    return statistics.fmean(seconds)
 
 
 def _time_calls(call, calls):
@@ -143,11 +155,12 @@ class Report:
         return timings
 
     def ratio(self, work, ours, peers, *, target=None):
-        """Print the row for Timings already taken: `ours`, and a dict of the peers'."""
+        """Print and return the ratio of Timings already taken: ours, and a dict of the peers'."""
         ratio = min(peer.median for peer in peers.values()) / ours.median
         verdict = "" if target is None else self._judge(work, f">= {target:g}x", ratio >= target)
         times = ", ".join(f"{name} {timing}" for name, timing in {"ours": ours, **peers}.items())
         self._row(work, f"{ratio:.2f}x", verdict, times)
+        return ratio
 
     def figure(self, work, value, unit="", *, at_most=None, at_least=None, detail=""):
         """Print a row for a figure that is no race, such as memory, with its bound if any."""
@@ -169,6 +182,14 @@ class Report:
 
     def _row(self, work, result, verdict, detail):
         print(f"{work:<48} {result:>9}  {verdict:<18}  {detail}".rstrip(), flush=True)
+
+
+def describe_machine():
+    processor, cores = platform.machine(), os.cpu_count()
+    if platform.system() == "Linux":
+        model = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
+        processor, cores = model[1] if model else processor, len(os.sched_getaffinity(0))
+    return f"{processor}, {cores} cores, Python {platform.python_version()}"
 
 
 def _quantity(value, unit):
