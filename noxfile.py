@@ -1,0 +1,131 @@
+"""The project's checks. Plain `nox` runs lint, types, docs, install and tests.
+
+Arguments after `--` go to the tool: `nox -s tests -- -k guards`, `nox -s bench -- sweep`.
+"""
+
+import hashlib
+import os
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import nox
+
+nox.needs_version = ">=2025.2.9"
+nox.options.sessions = ["lint", "types", "docs", "install", "tests"]
+nox.options.default_venv_backend = "none"
+
+PYPROJECT = nox.project.load_toml("pyproject.toml")
+# Each project's folder, with the extras that the tests need.
+PROJECTS = {
+    ".": ["dask", "progress", "testing"],
+    "backends/cpu": [],
+    "backends/cuda": ["cuda12"],
+    "backends/opencl": ["pocl"],
+    "backends/wgpu": [],
+}
+SHARED_ENVIRONMENT = Path(".nox/dev").resolve()
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """Check style, format and the direction of imports."""
+    run(session, "ruff", "check")
+    run(session, "ruff", "format", "--check")
+    run(session, "lint-imports")
+
+
+@nox.session
+def types(session: nox.Session) -> None:
+    """Check the types of the core and the plugins."""
+    run(session, "mypy", *session.posargs)
+
+
+@nox.session
+def docs(session: nox.Session) -> None:
+    """Build the manual into site/."""
+    run(session, "mkdocs", "build", "--strict", *session.posargs)
+
+
+@nox.session
+def install(session: nox.Session) -> None:
+    """Install in every way that a user may, each time in a new environment."""
+    side_by_side = ["--numprocesses=2", "--dist=loadfile"]
+    run(session, "pytest", "-m", "install", *side_by_side, *session.posargs)
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """Run the test suite."""
+    run(session, "pytest", *session.posargs)
+
+
+@nox.session
+def soak(session: nox.Session) -> None:
+    """Run the tests that take too long for every day."""
+    run(session, "pytest", "-m", "soak", "--timeout=0", *session.posargs)
+
+
+@nox.session
+def bench(session: nox.Session) -> None:
+    """Time us against NumPy, torch and PyOpenCL. With `-- --chart`, redraw the chart."""
+    run(session, "python", "-m", "tests.benchmarks", *session.posargs)
+
+
+@nox.session(venv_backend="venv")
+@nox.parametrize(
+    ("python", "lowest"),
+    [("3.11", True), ("3.12", False), ("3.13", False)],
+    ids=["lowest", "3.12", "3.13"],
+)
+def compat(session: nox.Session, lowest: bool) -> None:
+    """Run the tests on a newer Python, or at the lowest versions that we declare."""
+    if lowest:
+        session.install(*pip_arguments("test", "torch"), *floors())
+        session.run("pytest", *session.posargs)
+    else:
+        session.warn(
+            "Leaving out torch, which takes gigabytes here. Its tests are listed as skips."
+        )
+        session.install(*pip_arguments("test"))
+        session.run("pytest", "-rs", *session.posargs, env={"CI": None})
+
+
+def run(session: nox.Session, tool: str, *arguments: str) -> None:
+    """Run a tool in the one environment that the sessions share, since it takes gigabytes."""
+    tools = SHARED_ENVIRONMENT / "bin"
+    stamp = SHARED_ENVIRONMENT / "fingerprint"
+    if not stamp.exists() or stamp.read_text() != fingerprint():
+        session.run(sys.executable, "-m", "venv", SHARED_ENVIRONMENT)
+        session.run(tools / "pip", "install", "--quiet", *pip_arguments("dev"))
+        stamp.write_text(fingerprint())
+    path = os.pathsep.join([str(tools), os.environ["PATH"]])
+    session.run(tools / tool, *arguments, env={"PATH": path})
+
+
+def fingerprint() -> str:
+    """Digest the files that an editable install does not follow: metadata and C."""
+    patterns = ["pyproject.toml", "backends/*/pyproject.toml", "backends/cpu/**/*.[ch]"]
+    paths = sorted(path for pattern in patterns for path in Path().glob(pattern))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
+
+
+def pip_arguments(*groups: str) -> list[str]:
+    """Make pip install some dependency groups, and all our projects as editable."""
+    editable = [
+        f"--editable={folder}[{','.join(extras)}]" if extras else f"--editable={folder}"
+        for folder, extras in PROJECTS.items()
+    ]
+    # Compiling all of torch, JAX and SciPy takes longer than installing them.
+    return ["--no-compile", *editable, *nox.project.dependency_groups(PYPROJECT, *groups)]
+
+
+def floors() -> Iterator[str]:
+    """Pin each requirement of our projects to the lowest version that it admits."""
+    for folder, extras in PROJECTS.items():
+        project = nox.project.load_toml(f"{folder}/pyproject.toml")["project"]
+        optional = [text for extra in extras for text in project["optional-dependencies"][extra]]
+        for requirement in project["dependencies"] + optional:
+            if floor := re.match(r"(.+?)>=([^,;]+)", requirement):
+                yield f"{floor[1]}=={floor[2]}"
