@@ -108,11 +108,11 @@ PyObject *block_copy_from(PyObject *self, PyObject *args, PyObject *keywords) {
 }
 
 PyObject *native_fill(PyObject *module, PyObject *args) {
-    PyObject *target;
+    PyObject *target, *bytes;
     Py_ssize_t offset, nbytes, period;
-    const char *pattern;
-    if (!PyArg_ParseTuple(args, "Onny#:fill", &target, &offset, &nbytes, &pattern, &period) ||
-        !is_itemsize(period))
+    char *pattern;
+    if (!PyArg_ParseTuple(args, "OnnS:fill", &target, &offset, &nbytes, &bytes) ||
+        PyBytes_AsStringAndSize(bytes, &pattern, &period) < 0 || !is_itemsize(period))
         return NULL;
 
     Call call = {0};
