@@ -1,5 +1,7 @@
 """Both kernel sets give the bits of NumPy and ml_dtypes."""
 
+from itertools import permutations
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -12,6 +14,9 @@ FLOAT32, FLOAT16, BFLOAT16 = map(np.dtype, [np.float32, np.float16, ml_dtypes.bf
 ALL_PATTERNS = np.arange(2**16, dtype=np.uint16)
 
 each_half = pytest.mark.parametrize("half", [FLOAT16, BFLOAT16], ids=str)
+each_pair = pytest.mark.parametrize(
+    ("source_dtype", "dtype"), list(permutations([FLOAT32, FLOAT16, BFLOAT16], 2)), ids=str
+)
 
 
 @pytest.fixture
@@ -49,6 +54,11 @@ def test_every_pattern_widens(check, half):
     check(ALL_PATTERNS.view(half), FLOAT32)
 
 
+def test_every_pattern_converts_to_the_other_half(check):
+    check(ALL_PATTERNS.view(FLOAT16), BFLOAT16)
+    check(ALL_PATTERNS.view(BFLOAT16), FLOAT16)
+
+
 @each_half
 def test_every_pattern_narrows_back(check, half):
     check(ALL_PATTERNS.view(half).astype(np.float32), half)
@@ -78,27 +88,24 @@ def test_extremes_narrow_in_vectors_and_in_ragged_ends(check, half, bits):
     check(from_bits([bits] * 75), half, skew=2)
 
 
-@each_half
-@pytest.mark.parametrize("narrowing", [True, False], ids=["down", "up"])
-def test_any_count_converts_at_any_address(check, half, narrowing):
-    source_dtype, dtype = (FLOAT32, half) if narrowing else (half, FLOAT32)
+@each_pair
+def test_any_count_converts_at_any_address(check, source_dtype, dtype):
     for count in [1, 15, 17, 31, 33, 100, 4099, 200_003]:
         values = noise(count * source_dtype.itemsize).view(source_dtype)
         for skew, source_skew in [(0, 0), (4, 8), (60, 0), (1, 3), (63, 1)]:
             check(values, dtype, skew, source_skew)
 
 
-@each_half
+@each_pair
 @pytest.mark.parametrize("skew", [12, 1])
-def test_jobs_large_enough_to_stream_convert(check, half, skew):
-    values = np.random.default_rng(0).random(7 * MIB // 2 + 11, np.float32)
-    check(values, half, skew)
-    check(values.astype(half), FLOAT32, skew)
+def test_jobs_large_enough_to_stream_convert(check, source_dtype, dtype, skew):
+    values = np.random.default_rng(0).random(100_003, np.float32).astype(source_dtype)
+    check(np.resize(values, 21 * MIB // (source_dtype.itemsize + dtype.itemsize) + 11), dtype, skew)
 
 
 @pytest.mark.parametrize(
     ("dtype", "source_dtype"),
-    [("float16", "bfloat16"), ("float16", "float64"), ("int16", "float32")],
+    [("float8_e5m2", "bfloat16"), ("float16", "float64"), ("int16", "float32")],
 )
 def test_other_pairs_are_declined_untouched(backend, convert, dtype, source_dtype):
     source = holding(backend, noise(64))

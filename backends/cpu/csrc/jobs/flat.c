@@ -7,6 +7,8 @@ const Signature signatures[CONVERSION_COUNT] = {
     [F16_TO_F32] = {"float32", "float16", 4, 2},
     [F32_TO_BF16] = {"bfloat16", "float32", 2, 4},
     [BF16_TO_F32] = {"float32", "bfloat16", 4, 2},
+    [BF16_TO_F16] = {"float16", "bfloat16", 2, 2},
+    [F16_TO_BF16] = {"bfloat16", "float16", 2, 2},
 };
 
 typedef struct {

@@ -11,7 +11,7 @@
 
 #include "kernels/floats.h"
 
-enum { VECTOR = 32, LINE = 64, PAGE = 4096, STRANDS = 4 };
+enum { VECTOR = 32, LINE = 64, READ_AHEAD = 16 << 10 };
 
 /* Makes one vector of the target from the source's elements at this address. */
 typedef __m256i Step(const char *source);
@@ -34,14 +34,15 @@ AVX2 INLINE void map_line(char *target, const char *source, size_t span, Step st
     store(target + VECTOR, second, stream);
 }
 
-/* The processor prefetches within each page, so reading several at once keeps more in flight. */
+/* The processor's own prefetching starts afresh on every page, so ask for the source ahead. */
 AVX2 INLINE void stream_lines(char *target, const char *source, size_t lines, size_t span,
                               Step step) {
-    size_t strand = PAGE / span, braid = STRANDS * strand, done = 0;
-    for (; done + braid <= lines; done += braid)
-        for (size_t first = done; first < done + strand; first++)
-            for (size_t line = first; line < first + braid; line += strand)
-                map_line(target + line * LINE, source + line * span, span, step, true);
+    size_t done = 0;
+    for (; done + READ_AHEAD / span < lines; done++) {
+        for (size_t ahead = READ_AHEAD; ahead < READ_AHEAD + span; ahead += LINE)
+            __builtin_prefetch(source + done * span + ahead);
+        map_line(target + done * LINE, source + done * span, span, step, true);
+    }
     for (; done < lines; done++)
         map_line(target + done * LINE, source + done * span, span, step, true);
 }
@@ -68,12 +69,8 @@ AVX2 INLINE __m128i round_to_f16(__m256i bits) {
     return _mm256_cvtps_ph(_mm256_castsi256_ps(bits), _MM_FROUND_TO_NEAREST_INT);
 }
 
-AVX2 INLINE __m256i step_to_f16(const char *source) {
-    return _mm256_set_m128i(round_to_f16(load(source + VECTOR)), round_to_f16(load(source)));
-}
-
-AVX2 INLINE __m256i step_from_f16(const char *source) {
-    return _mm256_castps_si256(_mm256_cvtph_ps(load_half(source)));
+AVX2 INLINE __m256i join_as_f16(__m256i first, __m256i second) {
+    return _mm256_set_m128i(round_to_f16(second), round_to_f16(first));
 }
 
 /* f32_to_bf16, with each result in the low half of its 32 bits. */
@@ -86,14 +83,34 @@ AVX2 INLINE __m256i round_to_bf16(__m256i bits) {
     return _mm256_srli_epi32(_mm256_blendv_epi8(rounded, quiet, is_nan), 16);
 }
 
-AVX2 INLINE __m256i step_to_bf16(const char *source) {
-    __m256i first = round_to_bf16(load(source)), second = round_to_bf16(load(source + VECTOR));
+AVX2 INLINE __m256i join_as_bf16(__m256i first, __m256i second) {
+    __m256i packed = _mm256_packus_epi32(round_to_bf16(first), round_to_bf16(second));
     /* Packing works within 128-bit lanes, which leaves the middle quarters swapped. */
-    return _mm256_permute4x64_epi64(_mm256_packus_epi32(first, second), _MM_SHUFFLE(3, 1, 2, 0));
+    return _mm256_permute4x64_epi64(packed, _MM_SHUFFLE(3, 1, 2, 0));
+}
+
+AVX2 INLINE __m256i step_to_f16(const char *source) {
+    return join_as_f16(load(source), load(source + VECTOR));
+}
+
+AVX2 INLINE __m256i step_from_f16(const char *source) {
+    return _mm256_castps_si256(_mm256_cvtph_ps(load_half(source)));
+}
+
+AVX2 INLINE __m256i step_to_bf16(const char *source) {
+    return join_as_bf16(load(source), load(source + VECTOR));
 }
 
 AVX2 INLINE __m256i step_from_bf16(const char *source) {
     return _mm256_slli_epi32(_mm256_cvtepu16_epi32(load_half(source)), 16);
+}
+
+AVX2 INLINE __m256i step_bf16_to_f16(const char *source) {
+    return join_as_f16(step_from_bf16(source), step_from_bf16(source + VECTOR / 2));
+}
+
+AVX2 INLINE __m256i step_f16_to_bf16(const char *source) {
+    return join_as_bf16(step_from_f16(source), step_from_f16(source + VECTOR / 2));
 }
 
 AVX2 static void copy(char *target, const char *source, size_t nbytes, bool stream) {
@@ -117,6 +134,16 @@ AVX2 static void narrow_bf16(char *target, const char *source, size_t count, boo
 
 AVX2 static void widen_bf16(char *target, const char *source, size_t count, bool stream) {
     map(target, 4, source, 2, count, stream, step_from_bf16, portable_kernels.convert[BF16_TO_F32]);
+}
+
+AVX2 static void recast_to_f16(char *target, const char *source, size_t count, bool stream) {
+    Map *ragged = portable_kernels.convert[BF16_TO_F16];
+    map(target, 2, source, 2, count, stream, step_bf16_to_f16, ragged);
+}
+
+AVX2 static void recast_to_bf16(char *target, const char *source, size_t count, bool stream) {
+    Map *ragged = portable_kernels.convert[F16_TO_BF16];
+    map(target, 2, source, 2, count, stream, step_f16_to_bf16, ragged);
 }
 
 AVX2 static void fill(char *target, size_t nbytes, const Pattern *pattern, bool stream) {
@@ -146,6 +173,8 @@ const Kernels avx2_kernels = {
             [F16_TO_F32] = widen_f16,
             [F32_TO_BF16] = narrow_bf16,
             [BF16_TO_F32] = widen_bf16,
+            [BF16_TO_F16] = recast_to_f16,
+            [F16_TO_BF16] = recast_to_bf16,
         },
     .fill = fill,
     .pack = avx2_pack,

@@ -12,7 +12,15 @@
 
 #define INLINE static inline __attribute__((always_inline))
 
-typedef enum { F32_TO_F16, F16_TO_F32, F32_TO_BF16, BF16_TO_F32, CONVERSION_COUNT } Conversion;
+typedef enum {
+    F32_TO_F16,
+    F16_TO_F32,
+    F32_TO_BF16,
+    BF16_TO_F32,
+    BF16_TO_F16,
+    F16_TO_BF16,
+    CONVERSION_COUNT,
+} Conversion;
 
 /* A fill's pattern, repeated so that a vector can be loaded at any phase. Its period divides 16. */
 typedef struct {

@@ -31,6 +31,17 @@ INLINE void widen(char *restrict target, const char *restrict source, size_t cou
     }
 }
 
+/* float32 holds either 16-bit float exactly, so going through it rounds only once. */
+INLINE void recast(char *restrict target, const char *restrict source, size_t count,
+                   uint32_t up(uint16_t), uint16_t down(uint32_t)) {
+    for (size_t i = 0; i < count; i++) {
+        uint16_t half;
+        memcpy(&half, source + i * sizeof half, sizeof half);
+        half = down(up(half));
+        memcpy(target + i * sizeof half, &half, sizeof half);
+    }
+}
+
 static void narrow_f16(char *target, const char *source, size_t count, bool stream) {
     narrow(target, source, count, f32_to_f16);
 }
@@ -45,6 +56,14 @@ static void narrow_bf16(char *target, const char *source, size_t count, bool str
 
 static void widen_bf16(char *target, const char *source, size_t count, bool stream) {
     widen(target, source, count, bf16_to_f32);
+}
+
+static void recast_to_f16(char *target, const char *source, size_t count, bool stream) {
+    recast(target, source, count, bf16_to_f32, f32_to_f16);
+}
+
+static void recast_to_bf16(char *target, const char *source, size_t count, bool stream) {
+    recast(target, source, count, f16_to_f32, f32_to_bf16);
 }
 
 static void fill(char *target, size_t nbytes, const Pattern *pattern, bool stream) {
@@ -75,6 +94,8 @@ const Kernels portable_kernels = {
             [F16_TO_F32] = widen_f16,
             [F32_TO_BF16] = narrow_bf16,
             [BF16_TO_F32] = widen_bf16,
+            [BF16_TO_F16] = recast_to_f16,
+            [F16_TO_BF16] = recast_to_bf16,
         },
     .fill = fill,
     .pack = pack,
