@@ -1,0 +1,131 @@
+"""Starts a plugin and holds it to the protocol. Whatever goes wrong names its distribution."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from typing import Any
+
+from storage_core import backend as protocols
+from storage_core.backend import API_VERSION, Backend, DeviceInfo, StorageHandle
+from storage_core.device import Device
+from storage_core.errors import DeviceUnavailableError
+from storage_core.registry.plugins import Plugin
+
+CAPABILITIES: tuple[type, ...] = (
+    protocols.Runtime,
+    protocols.Streams,
+    protocols.HostMemory,
+    protocols.Pinning,
+    protocols.Adoption,
+    protocols.PeerCopy,
+    protocols.DLPack,
+    protocols.Fill,
+    protocols.Convert,
+    protocols.Gather,
+)
+_ACCEPTED_VERSIONS = range(1, API_VERSION + 1)
+
+
+class Driver:
+    """One device of a started backend, with the capabilities that it declared."""
+
+    def __init__(self, plugin: Plugin, backend: Backend, device: Device, info: DeviceInfo) -> None:
+        self._plugin = plugin
+        self._handle_checked = False
+        self.backend = backend
+        self.device = device
+        self.info = info
+        ask = getattr(backend, "capability", None)
+        self._capabilities = {
+            protocol: ask(device.index, protocol) if ask else None for protocol in CAPABILITIES
+        }
+        for protocol, implementation in self._capabilities.items():
+            if implementation is not None:
+                _require(protocol, implementation, plugin, device.kind)
+        if self.capability(protocols.HostMemory) and info.total_bytes is None:
+            self.info = dataclasses.replace(info, total_bytes=_host_bytes())
+
+    @property
+    def distribution(self) -> str:
+        return self._plugin.distribution()
+
+    @property
+    def capability_names(self) -> list[str]:
+        return [p.__name__ for p in CAPABILITIES if self._capabilities[p] is not None]
+
+    def capability(self, protocol: type) -> Any:
+        """Return the device's implementation of a protocol, or None."""
+        return self._capabilities[protocol]
+
+    def allocate(self, nbytes: int) -> StorageHandle:
+        handle = self.backend.allocate(self.device.index, nbytes)
+        if not self._handle_checked:
+            try:
+                _require(StorageHandle, handle, self._plugin, self.device.kind)
+            except DeviceUnavailableError:
+                if hasattr(handle, "free"):
+                    handle.free()
+                raise
+            self._handle_checked = True
+        return handle
+
+
+def load(kind: str, plugin: Plugin) -> Any:
+    """Import a plugin and return its backend class."""
+    try:
+        return plugin.load()
+    except (Exception, SystemExit) as error:
+        raise _refusal(plugin, kind, f"cannot be imported: {_describe(error)}") from error
+
+
+def start(kind: str, plugin: Plugin, factory: Any) -> list[Driver]:
+    """Make the backend, and return a driver for each of its devices."""
+    try:
+        backend = factory()
+        _require(Backend, backend, plugin, kind)
+        if backend.api_version not in _ACCEPTED_VERSIONS:
+            raise _refusal(
+                plugin,
+                kind,
+                f"has api_version {backend.api_version!r}, and this storage-core accepts up to "
+                f"{API_VERSION}. Install versions that match.",
+            )
+        infos = list(backend.devices())
+        if not all(isinstance(info, DeviceInfo) for info in infos):
+            raise _refusal(plugin, kind, "must return DeviceInfo objects from devices().")
+        drivers = [Driver(plugin, backend, Device(f"{kind}:{n}"), i) for n, i in enumerate(infos)]
+    except DeviceUnavailableError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise _refusal(plugin, kind, f"is unavailable: {_describe(error)}") from error
+    if not drivers:
+        raise _refusal(plugin, kind, "found no device.")
+    return drivers
+
+
+def _require(protocol: type, implementation: object, plugin: Plugin, kind: str) -> None:
+    members = [name for name in vars(protocol) if not name.startswith("_")]
+    if missing := [name for name in members if not hasattr(implementation, name)]:
+        raise _refusal(
+            plugin,
+            kind,
+            f"is incomplete: {type(implementation).__name__} lacks {', '.join(missing)}, "
+            f"which {protocol.__name__} requires.",
+        )
+
+
+def _refusal(plugin: Plugin, kind: str, reason: str) -> DeviceUnavailableError:
+    return DeviceUnavailableError(f"The {kind} backend of {plugin.distribution()} {reason}")
+
+
+def _describe(error: BaseException) -> str:
+    text = " ".join(str(error).split())
+    return text if type(error) is RuntimeError else f"{type(error).__name__}: {text}"
+
+
+def _host_bytes() -> int | None:
+    try:
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    except (AttributeError, ValueError, OSError):
+        return None
