@@ -1,0 +1,122 @@
+"""Many readers or one writer for each byte, between the threads of this process.
+
+An operation takes all its guards at once or none, so operations never deadlock among themselves.
+Only a user's `with` block can hold one guard while waiting for another, and the wait that would
+complete such a cycle raises. Waiters are not queued: a writer waits until no reader is left.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Iterator
+
+from storage_core.errors import BorrowError
+from storage_core.forks import after_fork, inherited_error
+from storage_core.memory.allocation import Span
+from storage_core.memory.block import Block, Guard
+
+# Reentrant, because the collector can close a generator's `with` block at any allocation.
+_lock = threading.RLock()
+_changed = threading.Condition(_lock)
+_holding: set[Claim] = set()
+_waiting: dict[int, Claim] = {}
+
+
+class Claim:
+    """The guards of one operation, held for a `with` block."""
+
+    __slots__ = ("_guards", "_thread", "_timeout")
+
+    def __init__(self, write: Span | None, read: Span | None, timeout: float | None = None) -> None:
+        self._thread = thread = threading.get_ident()
+        self._timeout = timeout
+        self._guards: list[tuple[Block, Guard]] = []
+        for span in (write, read):
+            if span is not None and span.nbytes:
+                allocation, start, nbytes = span
+                block = allocation.block
+                if block.pinned_for is not None and block.pinned_for.inherited:
+                    raise inherited_error(f"Memory pinned for {block.pinned_for.device}")
+                self._guards.append((block, Guard(start, start + nbytes, span is write, thread)))
+
+    def __enter__(self) -> None:
+        try:
+            with _lock:
+                for block, _ in self._guards:
+                    if block.guards:
+                        self._wait()
+                        break
+                _holding.add(self)
+                for block, guard in self._guards:
+                    block.guards.append(guard)
+        except BaseException:
+            self.__exit__()
+            raise
+
+    def __exit__(self, *exception: object) -> None:
+        with _lock:
+            if self in _holding:
+                _holding.remove(self)
+                for block, guard in self._guards:
+                    if guard in block.guards:
+                        block.guards.remove(guard)
+                if _waiting:
+                    _changed.notify_all()
+            self._guards = []
+
+    def _conflicts(self) -> Iterator[tuple[Guard, Guard]]:
+        """Yield each wanted guard with each held one that excludes it."""
+        for block, wanted in self._guards:
+            for held in tuple(block.guards):
+                if held.start < wanted.end and wanted.start < held.end:
+                    own = held.thread == wanted.thread
+                    if (wanted.write and not held.write) if own else (wanted.write or held.write):
+                        yield wanted, held
+
+    def _wait(self) -> None:
+        deadline = None if self._timeout is None else time.monotonic() + self._timeout
+        while conflicts := list(self._conflicts()):
+            for wanted, held in conflicts:
+                if held.thread == self._thread:
+                    raise _refusal(wanted, "this thread holds a read guard there. Leave it first.")
+                if self._is_awaited_by(held.thread):
+                    raise _refusal(
+                        wanted,
+                        "the thread that holds them is waiting for this one. "
+                        "Take guards in the same order in every thread.",
+                    )
+            left = None if deadline is None else deadline - time.monotonic()
+            if left is not None and left <= 0:
+                reason = f"another thread still holds them after {self._timeout} s."
+                raise _refusal(conflicts[0][0], reason)
+            try:
+                _waiting[self._thread] = self
+                _changed.wait(left if left is None else min(left, threading.TIMEOUT_MAX))
+            finally:
+                _waiting.pop(self._thread, None)
+
+    def _is_awaited_by(self, thread: int) -> bool:
+        """Say whether `thread` waits, directly or through others, for this claim's thread."""
+        seen, frontier = set(), {thread}
+        while frontier and self._thread not in frontier:
+            seen |= frontier
+            claims = [_waiting[other] for other in frontier if other in _waiting]
+            frontier = {held.thread for claim in claims for _, held in claim._conflicts()} - seen
+        return bool(frontier)
+
+
+def _refusal(wanted: Guard, reason: str) -> BorrowError:
+    verb = "write" if wanted.write else "read"
+    return BorrowError(f"Cannot {verb} bytes {wanted.start} to {wanted.end}: {reason}")
+
+
+@after_fork
+def _forget_other_threads() -> None:
+    global _lock, _changed
+    _lock = threading.RLock()
+    _changed = threading.Condition(_lock)
+    _waiting.clear()
+    for claim in list(_holding):
+        if claim._thread != threading.get_ident():
+            claim.__exit__()

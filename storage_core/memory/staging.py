@@ -1,0 +1,33 @@
+"""Host memory for data on its way to or from a device, in a fixed number of slots.
+
+A transfer holds one slot at a time, so transfers cannot deadlock over them. It may give the slot
+back with a copy still running, which is how the next chunk overlaps with that copy.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from storage_core.memory.allocation import Span, allocate_pinned
+from storage_core.memory.place import SLOT_BYTES, Place
+
+
+@contextmanager
+def slot(device: Place, nbytes: int) -> Iterator[Span]:
+    """Lend up to `SLOT_BYTES` of idle host memory, pinned if the device can pin."""
+    nbytes = min(nbytes, SLOT_BYTES)
+    device.engine.queue()  # Raises in a forked child, where a slot might never come back.
+    marks = device.slots.get()
+    try:
+        for mark in marks:
+            mark.fence.wait()
+        # Pinning is slow, so every pinned slot has one size and is found in the cache.
+        size = nbytes if device.pinned_pool is None else SLOT_BYTES
+        with allocate_pinned(device, size) as allocation:
+            try:
+                yield Span(allocation, 0, nbytes)
+            finally:
+                marks = allocation.block.marks
+    finally:
+        device.slots.put(marks)
