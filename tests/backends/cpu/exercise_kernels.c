@@ -95,9 +95,9 @@ static void small_jobs(const Kernels *kernels, size_t skew) {
 }
 
 static void streamed_jobs(const Kernels *kernels) {
-    copy(kernels, STREAM_FROM / 2 + 13, 17);
+    copy(kernels, STREAM_COPY_FROM / 2 + 13, 17);
     fill(kernels, STREAM_FROM + 13, 17);
-    convert(kernels, STREAM_FROM / 4 + 13, 12);
+    convert(kernels, STREAM_COPY_FROM / 4 + 13, 12);
     gather(kernels, (Layout){8, 2, {1171, 1168}, {1, 1171}}, 0);
     gather(kernels, (Layout){16, 2, {811, 821}, {1, 811}}, 17);
     gather(kernels, (Layout){16, 2, {220001, 3}, {1, 220001}}, 17);

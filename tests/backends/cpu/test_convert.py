@@ -100,7 +100,7 @@ def test_any_count_converts_at_any_address(check, source_dtype, dtype):
 @pytest.mark.parametrize("skew", [12, 1])
 def test_jobs_large_enough_to_stream_convert(check, source_dtype, dtype, skew):
     values = np.random.default_rng(0).random(100_003, np.float32).astype(source_dtype)
-    check(np.resize(values, 21 * MIB // (source_dtype.itemsize + dtype.itemsize) + 11), dtype, skew)
+    check(np.resize(values, 37 * MIB // (source_dtype.itemsize + dtype.itemsize) + 11), dtype, skew)
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,8 @@ static void map_part(const void *argument, size_t begin, size_t end) {
 }
 
 static void run_map(MapJob job, size_t count) {
-    job.stream = count * (job.size + job.source_size) >= STREAM_FROM;
+    size_t least = job.size < job.source_size ? STREAM_FROM : STREAM_COPY_FROM;
+    job.stream = count * (job.size + job.source_size) >= least;
     pool_run(map_part, &job, count, job.size);
 }
 

@@ -10,6 +10,8 @@ enum {
     MAX_AXES = 64,
     /* A job that reads and writes this much outgrows the cache, so it uses streaming stores. */
     STREAM_FROM = 20 << 20,
+    /* A copy or a widening is bound by its stores, which the cache takes faster up to here. */
+    STREAM_COPY_FROM = 36 << 20,
 };
 
 typedef struct {
