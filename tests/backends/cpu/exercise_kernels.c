@@ -83,6 +83,7 @@ static void small_jobs(const Kernels *kernels, size_t skew) {
         fill(kernels, count, skew);
         convert(kernels, count, skew);
     }
+    gather(kernels, (Layout){4, 2, {301, 256}, {1, 301}}, skew);
     static const size_t lengths[] = {2, 3, 4, 7, 9, 16, 33, 67};
     for (size_t size = 1; size <= 16; size *= 2)
         for (size_t i = 0; i < LENGTH(lengths) * LENGTH(lengths); i++) {

@@ -18,6 +18,7 @@ SMALL = {
     "transpose": ((67, 131), (1, 67)),
     "transpose_of_many_tiles": ((523, 1031), (1, 523)),
     "transpose_of_few_rows": ((3, 5003), (1, 3)),
+    "transpose_of_clashing_rows": ((301, 1024), (1, 301)),
     "rotation": ((70, 90), (1, -70)),
     "reversed_transpose": ((70, 90), (-1, 70)),
     "stepped_transpose": ((70, 90), (2, 140)),

@@ -16,6 +16,8 @@ enum {
     TINY_TILE_BYTES = 256,
     /* A transpose does not split rows up to this length, so its tiles are contiguous. */
     WHOLE_ROW_BYTES = 512,
+    /* Rows a multiple of this apart compete for a few sets of the cache. */
+    CLASHING_PITCH = 1024,
 };
 
 /* One of the nested loops that visit the tiles, with the bytes that each turn moves by. */
@@ -24,11 +26,12 @@ typedef struct {
     ptrdiff_t target_step, source_step;
 } Loop;
 
-typedef void Packer(const Kernels *kernels, Tile tile);
+typedef void Packer(const Kernels *kernels, Tile tile, bool stream);
 
 typedef struct {
     const Kernels *kernels;
     Packer *pack;
+    bool stream;
     Tile first;
     size_t rows, columns;     /* Of the whole plane that the tiles cover. */
     Loop loops[MAX_AXES + 1]; /* Innermost first. */
@@ -39,19 +42,19 @@ static size_t smaller(size_t a, size_t b) {
     return a < b ? a : b;
 }
 
-static void pack_in_place(const Kernels *kernels, Tile tile) {
+static void pack_in_place(const Kernels *kernels, Tile tile, bool stream) {
     kernels->pack(tile);
 }
 
-static void stream_rows(const Kernels *kernels, Tile tile) {
+static void copy_rows(const Kernels *kernels, Tile tile, bool stream) {
     for (size_t row = 0; row < tile.rows; row++)
         kernels->copy(tile.target + row * tile.pitch,
                       tile.source + (ptrdiff_t)row * tile.row_stride, tile.columns * tile.itemsize,
-                      true);
+                      stream);
 }
 
-/* Streaming stores must fill whole lines in order, so the tile is packed in the cache first. */
-static void pack_then_stream(const Kernels *kernels, Tile tile) {
+/* Writes whole lines in order, which streaming stores need and clashing rows prefer. */
+static void pack_then_copy(const Kernels *kernels, Tile tile, bool stream) {
     _Alignas(LINE) char scratch[TILE_BYTES];
     Tile staged = tile;
     staged.target = scratch;
@@ -59,11 +62,11 @@ static void pack_then_stream(const Kernels *kernels, Tile tile) {
     kernels->pack(staged);
 
     if (tile.pitch == staged.pitch) {
-        kernels->copy(tile.target, scratch, tile.rows * tile.pitch, true);
+        kernels->copy(tile.target, scratch, tile.rows * tile.pitch, stream);
     } else {
         tile.source = scratch;
         tile.row_stride = (ptrdiff_t)staged.pitch;
-        stream_rows(kernels, tile);
+        copy_rows(kernels, tile, stream);
     }
 }
 
@@ -85,11 +88,11 @@ static void gather_part(const void *argument, size_t begin, size_t end) {
         turn[i] = rest % job->loops[i].turns;
 
     for (size_t left = end - begin; left; left--) {
-        job->pack(job->kernels, tile_at(job, turn));
+        job->pack(job->kernels, tile_at(job, turn), job->stream);
         for (size_t i = 0; i < job->depth && ++turn[i] == job->loops[i].turns; i++)
             turn[i] = 0;
     }
-    if (job->pack != pack_in_place)
+    if (job->stream)
         job->kernels->fence();
 }
 
@@ -135,14 +138,20 @@ static Tile first_tile(Tile plane) {
     return plane;
 }
 
-static Packer *choose_packer(Tile tile, size_t nbytes) {
+static bool should_stream(Tile tile, size_t nbytes) {
     size_t row_bytes = tile.columns * tile.itemsize;
     size_t run_bytes = row_bytes == tile.pitch ? tile.rows * row_bytes : row_bytes;
-    size_t least = shortest_run(tile);
-    if (2 * nbytes < STREAM_FROM || run_bytes < least)
-        return pack_in_place;
+    return 2 * nbytes >= STREAM_FROM && run_bytes >= shortest_run(tile);
+}
+
+static Packer *choose_packer(Tile tile, bool stream) {
+    if (!stream) {
+        bool clashes = is_transpose(tile) && tile.pitch % CLASHING_PITCH == 0;
+        return clashes ? pack_then_copy : pack_in_place;
+    }
     bool contiguous = tile.column_stride == (ptrdiff_t)tile.itemsize;
-    return contiguous && row_bytes >= least ? stream_rows : pack_then_stream;
+    bool long_rows = tile.columns * tile.itemsize >= shortest_run(tile);
+    return contiguous && long_rows ? copy_rows : pack_then_copy;
 }
 
 static size_t add_loop(GatherJob *job, size_t length, size_t step, size_t pitch, ptrdiff_t stride) {
@@ -190,7 +199,8 @@ void run_gather(const Kernels *kernels, char *target, const char *source, const 
     };
     GatherJob job = {kernels, .first = first_tile(plane), .rows = plane.rows,
                      .columns = plane.columns};
-    job.pack = choose_packer(job.first, nbytes);
+    job.stream = should_stream(job.first, nbytes);
+    job.pack = choose_packer(job.first, job.stream);
     nest_loops(&job, layout, pitches, row_axis);
 
     size_t tiles = 1;
