@@ -48,7 +48,9 @@ class Engine:
         self.keepers: deque[Fence] = deque()
         self.entered = _Entered()
         self._make_room = make_room
-        self.default = self.streams and Queue(self, self.attempt(self.streams.default))
+        self.default: Queue | None = None
+        if self.streams is not None:
+            self.default = Queue(self, self.attempt(self.streams.default))
 
     def attempt(self, function: Callable[..., T], *arguments: object) -> T:
         """Call the driver once."""

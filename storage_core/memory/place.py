@@ -122,6 +122,13 @@ def opened() -> list[Place]:
     return [place for place in list(_places.values()) if not place.engine.inherited]
 
 
+def selected(device: DeviceLike | None) -> list[Place]:
+    """Return one device or all that are open. The host comes last: its blocks await the others."""
+    if device is not None:
+        return [find(device)]
+    return sorted(opened(), key=lambda place: place.is_host)
+
+
 @after_fork
 def _reset() -> None:
     global _lock

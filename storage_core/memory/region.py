@@ -10,7 +10,7 @@ import numpy as np
 
 from storage_core import layout
 from storage_core.dtypes import DType, NDArray
-from storage_core.errors import DeviceMismatchError, MetaStorageError
+from storage_core.errors import DeviceMismatchError, MetaStorageError, ReadOnlyError
 from storage_core.memory.allocation import Allocation, Span
 
 
@@ -31,6 +31,11 @@ class Region(NamedTuple):
     @property
     def is_contiguous(self) -> bool:
         return layout.is_contiguous(self.shape, self.strides)
+
+    @property
+    def runs_backwards(self) -> bool:
+        axes = zip(self.shape, self.strides, strict=True)
+        return 0 not in self.shape and any(length > 1 and stride < 0 for length, stride in axes)
 
     def extent(self) -> Span:
         """Return the bytes from the lowest element to the end of the highest."""
@@ -57,6 +62,10 @@ class Region(NamedTuple):
                 "Meta storage has a size and no values, so it cannot be read or moved to a real "
                 "device. Allocate on that device instead."
             )
+
+    def require_writable(self) -> None:
+        if self.readonly:
+            raise ReadOnlyError("The storage is read-only. Write to a clone() of it instead.")
 
     def require_host(self) -> None:
         self.require_values()

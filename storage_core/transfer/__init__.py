@@ -4,6 +4,6 @@
 given an empty range or meta storage.
 """
 
-from storage_core.transfer.operations import assign, duplicate, fill, filled
+from storage_core.transfer.operations import assign, duplicate, fill
 
-__all__ = ["assign", "duplicate", "fill", "filled"]
+__all__ = ["assign", "duplicate", "fill"]

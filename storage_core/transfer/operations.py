@@ -72,15 +72,6 @@ def fill(target: Span, pattern: bytes) -> None:
             repeat(target, pattern)
 
 
-def filled(allocation: Allocation, nbytes: int, pattern: bytes) -> None:
-    """Fill a new allocation, or release it."""
-    try:
-        fill(Span(allocation, 0, nbytes), pattern)
-    except BaseException:
-        allocation.release()
-        raise
-
-
 def _move(target: Span, dtype: DType, source: Region, extent: Span, mode: Mode) -> None:
     if not target.nbytes:
         return

@@ -1,0 +1,86 @@
+"""How much memory each device uses, and the controls on it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from storage_core.device import DeviceLike
+from storage_core.memory.place import find, selected
+from storage_core.memory.pool import UNLIMITED
+from storage_core.sizes import parse_bytes
+
+
+@dataclass(frozen=True)
+class MemoryStats:
+    """One device's figures at one moment. Imported, mapped and shared memory is not counted.
+
+    Attributes:
+        allocated_bytes: Live blocks, each rounded up to its size class.
+        cached_bytes: Dropped blocks that are kept for reuse, or still await their stream.
+        reserved_bytes: The sum of those two, which `set_limit` bounds.
+        peak_bytes: The most `allocated_bytes` since the start or since `reset_peak`.
+        hits: Allocations served from the cache.
+        misses: Allocations served by the backend.
+        uploaded_bytes: Bytes copied from the host to this device.
+        downloaded_bytes: Bytes copied from this device to the host.
+        pinned_bytes: Host memory locked for this device, live or cached. Not counted under cpu.
+    """
+
+    allocated_bytes: int
+    cached_bytes: int
+    reserved_bytes: int
+    peak_bytes: int
+    hits: int
+    misses: int
+    uploaded_bytes: int
+    downloaded_bytes: int
+    pinned_bytes: int
+
+
+def memory_stats(device: DeviceLike) -> MemoryStats:
+    """Return a device's figures. Those of `meta` are what a real device would have used."""
+    place = find(device)
+    place.collect()
+    pool, pinned = place.pool, place.pinned_pool
+    with pool.lock:
+        return MemoryStats(
+            allocated_bytes=pool.allocated,
+            cached_bytes=pool.cached,
+            reserved_bytes=pool.allocated + pool.cached,
+            peak_bytes=max(pool.peak, pool.allocated),
+            hits=pool.hits,
+            misses=pool.misses,
+            uploaded_bytes=place.uploaded,
+            downloaded_bytes=place.downloaded,
+            pinned_bytes=0 if pinned is None else pinned.allocated + pinned.cached,
+        )
+
+
+def reset_peak(device: DeviceLike) -> None:
+    """Restart `peak_bytes` from what is allocated now. The cache shrinks to that peak too."""
+    pool = find(device).pool
+    pool.collect()
+    with pool.lock:
+        pool.peak = pool.allocated
+
+
+def empty_cache(device: DeviceLike | None = None) -> None:
+    """Give the cached blocks of a device, or of every device in use, back to its driver.
+
+    This waits for the work that is still pending on them.
+    """
+    for place in selected(device):
+        place.empty_cache()
+
+
+def set_limit(device: DeviceLike, limit: int | str | None) -> None:
+    """Bound `reserved_bytes`: a number of bytes, a string such as "2GiB" or "500 MB", or None.
+
+    Live storages are never taken away, so a limit below them only refuses new allocations.
+    """
+    nbytes = UNLIMITED if limit is None else min(parse_bytes(limit, "The limit"), UNLIMITED)
+    pool = find(device).pool
+    pool.limit = nbytes
+    pool.collect()
+    if pool.allocated + pool.cached > nbytes:
+        pool.empty()

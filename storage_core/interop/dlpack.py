@@ -1,0 +1,134 @@
+"""DLPack in both directions, by the rules of the Python array API."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from storage_core import layout, transfer
+from storage_core.errors import (
+    CopyRequiredError,
+    DeviceUnavailableError,
+    InvalidArgumentError,
+    StorageError,
+)
+from storage_core.interop import addresses, capsules, exports
+from storage_core.interop.admission import Foreign, Source, admit
+from storage_core.memory.engine import Queue
+from storage_core.memory.place import Place, host
+from storage_core.memory.region import Region
+
+_NO_ORDERING = -1
+
+
+def export(
+    region: Region,
+    stream: int | None,
+    max_version: tuple[int, int] | None,
+    dl_device: tuple[int, int] | None,
+    copy: bool | None,
+) -> object:
+    region.require_values()
+    origin = region.allocation.place
+    place = _destination(origin, dl_device)
+    consumer = None
+    if place.is_host and stream not in (None, _NO_ORDERING):
+        raise InvalidArgumentError(f"Host memory has no streams: pass None, not {stream!r}.")
+    if not place.is_host and place.dlpack is None:
+        addresses.lend(region, None)  # Refuses, before anything is copied.
+    if not place.is_host and stream != _NO_ORDERING:
+        consumer = addresses.numbered_queue(place, stream)
+
+    versioned = max_version is not None and max_version[0] >= 1
+    obstacle = _obstacle(region, place, versioned)
+    if obstacle and copy is not None and not copy:
+        raise CopyRequiredError(
+            f"The memory cannot be exported as it is: {obstacle}. Allow a copy."
+        )
+    copied = bool(obstacle or copy)
+    if copied:
+        allocation = transfer.duplicate(region, place, region.dtype)
+        region = Region(allocation, 0, region.dtype, region.shape, layout.c_strides(region.shape))
+    try:
+        return _capsule(region, consumer, versioned=versioned, copied=copied)
+    except BaseException:
+        if copied:
+            region.allocation.release()
+        raise
+
+
+def _destination(origin: Place, dl_device: tuple[int, int] | None) -> Place:
+    if dl_device is None or tuple(dl_device) == addresses.dl_device(origin):
+        return origin
+    if tuple(dl_device) == capsules.CPU:
+        return host()
+    raise CopyRequiredError(
+        f"Memory on {origin.device} is exported there or to the host, not to DLPack device "
+        f"{dl_device}. Move it with to() first."
+    )
+
+
+def _obstacle(region: Region, place: Place, versioned: bool) -> str | None:
+    if place is not region.allocation.place:
+        return f"it is on {region.allocation.place.device}"
+    if region.runs_backwards:
+        return "it has a negative stride, on which consumers crash"
+    if region.readonly and not versioned:
+        return "it is read-only, which the consumer's version of DLPack cannot express"
+    return None
+
+
+def _capsule(region: Region, consumer: Queue | None, *, versioned: bool, copied: bool) -> object:
+    allocation = region.allocation
+    lender: object
+    if allocation.place.is_host:
+        lender, address = exports.to_array(region), allocation.address()
+        exports.remember(region, address)
+    else:
+        lender, address = (allocation, allocation.tally), addresses.lend(region, consumer)
+    contents = capsules.Contents(
+        address + region.start if region.size else 0,
+        addresses.dl_device(allocation.place),
+        region.dtype,
+        region.shape,
+        layout.c_strides(region.shape) if region.is_contiguous else tuple(map(abs, region.strides)),
+        region.readonly,
+    )
+    return capsules.wrap(contents, lender, versioned=versioned, copied=copied)
+
+
+def borrow(producer: Any, *, share: bool, to_host: bool) -> Source:
+    """Import another library's array. With `share`, the producer may not copy either."""
+    options: dict[str, object] = {"copy": False} if share else {}
+    try:
+        place = addresses.place_of(_ask(producer, "__dlpack_device__"))
+    except DeviceUnavailableError:
+        if not to_host:
+            raise
+        place, options["dl_device"] = host(), capsules.CPU
+    queue = None if place.is_host else place.engine.queue()
+    stream = {} if queue is None else {"stream": addresses.stream_number(queue, place)}
+    try:
+        capsule = _ask(producer, "__dlpack__", max_version=capsules.VERSION, **options, **stream)
+    except StorageError as error:
+        if not isinstance(error.__cause__, TypeError):
+            raise
+        capsule = _ask(producer, "__dlpack__", **stream)  # It predates the newer keywords.
+
+    contents, owner = capsules.consume(capsule)
+    address, device, dtype, shape, strides, readonly = contents
+    if addresses.place_of(device) is not place:
+        raise InvalidArgumentError(f"The capsule is on DLPack device {device}, not {place.device}.")
+    byte_strides = strides and tuple(stride * dtype.itemsize for stride in strides)
+    source = admit(Foreign(place, address, dtype, shape, byte_strides, readonly, owner))
+    addresses.receive(source.region, queue)
+    return source
+
+
+def _ask(producer: object, method: str, **options: object) -> Any:
+    try:
+        return getattr(producer, method)(**options)
+    except StorageError:
+        raise
+    except Exception as error:
+        kind = CopyRequiredError if isinstance(error, BufferError) else InvalidArgumentError
+        raise kind(f"The {type(producer).__name__} refused DLPack export: {error}") from error

@@ -1,0 +1,72 @@
+"""Reads whatever a user passes as `data`, in place wherever that is possible."""
+
+from __future__ import annotations
+
+import numbers
+from typing import Any
+
+import numpy as np
+
+from storage_core import dtypes
+from storage_core.dtypes import DType, NDArray
+from storage_core.errors import InvalidArgumentError, UnsupportedDTypeError
+from storage_core.interop import cuda_array, dlpack
+from storage_core.interop.admission import Source, admit_array
+from storage_core.interop.exportable import Exportable
+
+
+def borrow(
+    data: Any, list_dtype: DType | None = None, *, share: bool = False, to_host: bool = False
+) -> Source:
+    """Return `data` as a region.
+
+    Args:
+        list_dtype: The dtype of Python numbers, which have none of their own.
+        share: Whether the caller forbids copies.
+        to_host: Whether the caller wants host memory, so that a producer may download for us.
+    """
+    if isinstance(data, Exportable):
+        return Source(data._region())
+    if isinstance(data, np.ndarray):
+        if type(data) is not np.ndarray and np.ma.is_masked(data):
+            raise InvalidArgumentError("A masked array would lose its mask. Pass its filled().")
+        return admit_array(data)
+    if isinstance(data, np.generic):
+        return Source(admit_array(np.array(data)).region, "it is a scalar")
+    if isinstance(data, list | tuple | range | numbers.Number):
+        region = admit_array(_from_numbers(data, list_dtype)).region
+        return Source(region, f"it is a Python {type(data).__name__}")
+    if hasattr(data, "__dlpack__"):
+        return dlpack.borrow(data, share=share, to_host=to_host)
+    if (interface := getattr(data, "__cuda_array_interface__", None)) is not None:
+        return cuda_array.borrow(data, interface)
+    try:
+        array = np.asarray(memoryview(data))
+    except TypeError:
+        raise UnsupportedDTypeError(
+            f"A {type(data).__name__} is not data. Pass a list, an array, or an object with DLPack, "
+            "the CUDA array interface or the buffer protocol. A native buffer needs from_native()."
+        ) from None
+    except (ValueError, BufferError) as error:
+        raise InvalidArgumentError(f"The {type(data).__name__} has no buffer: {error}") from error
+    return admit_array(array.view(np.uint8) if array.dtype == "S1" else array)
+
+
+def _from_numbers(data: Any, dtype: DType | None) -> NDArray:
+    try:
+        array = np.array(data)
+        # Integers beyond 64 bits make an array of objects.
+        huge = array.dtype.hasobject and all(isinstance(x, numbers.Real) for x in array.flat)
+        if dtype is None or not huge:
+            dtypes.resolve(array.dtype)
+        if dtype is None or array.dtype == dtype:
+            return array
+        dtypes.check_conversion(array.dtype, dtype)
+        with np.errstate(all="ignore"):
+            if dtype.kind in "iu":
+                # From Python numbers NumPy checks the range, where `astype` would wrap around.
+                return np.array(data, dtype)
+            return (array.astype(float) if huge else array).astype(dtype)
+    except (ValueError, OverflowError) as error:
+        what = "an array" if dtype is None else dtype
+        raise InvalidArgumentError(f"The values cannot become {what}: {error}") from error
