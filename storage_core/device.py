@@ -56,5 +56,10 @@ class Device:
     def __hash__(self) -> int:
         return hash((self._kind, self._index))
 
+    def __reduce__(self) -> tuple[object, ...]:
+        from storage_core import pickles  # A layer above, which pickle can reach only from here.
+
+        return pickles.reduce_device(self)
+
 
 DeviceLike = str | Device

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Self
+from typing import Any, Self, SupportsIndex
 
 from storage_core import dtypes, transfer
 from storage_core.device import DeviceLike
@@ -64,3 +64,15 @@ class Movable(Exportable):
 
     def __deepcopy__(self, memo: object) -> Self:
         return self.clone()
+
+    # These two hooks can only be methods, and their work belongs to the layers above.
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        from storage_core import pickles
+
+        return pickles.reduce(self, int(protocol))
+
+    def __dask_tokenize__(self) -> tuple[object, ...]:
+        from storage_core.sharing import dask_hooks
+
+        return dask_hooks.token_of(self)

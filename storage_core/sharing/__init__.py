@@ -1,0 +1,9 @@
+"""Memory that several processes map at once, and what Dask needs to know about our objects.
+
+`arenas` holds the memory, `loans` passes its descriptors between processes, `references` sends
+objects through `multiprocessing` as places in an arena, and `copying` puts them there.
+"""
+
+from storage_core.sharing.copying import to_shared
+
+__all__ = ["to_shared"]

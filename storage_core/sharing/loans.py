@@ -1,0 +1,119 @@
+"""Keeps an arena alive while a message about it is under way, and hands over its descriptor.
+
+The message holds a ticket: a secret that the receiver shows, once, at the sender's local socket.
+A loan costs no descriptor, so any number may be open, and the socket has no file to leave behind.
+"""
+
+from __future__ import annotations
+
+import errno
+import multiprocessing
+import os
+import socket
+import threading
+import time
+from contextlib import suppress
+from multiprocessing import util
+from typing import NamedTuple
+
+from storage_core.forks import after_fork
+from storage_core.sharing.arenas import Arena
+
+# How long a worker that has finished waits for its last messages to be read.
+LINGER_SECONDS = 5.0
+# How long a caller may take to show its ticket, while the others wait.
+_PATIENCE_SECONDS = 10.0
+_SECRET_BYTES = 16
+
+
+class Ticket(NamedTuple):
+    address: bytes
+    secret: bytes
+
+
+class _Lender:
+    """This process's open loans, and the thread that settles them."""
+
+    def __init__(self) -> None:
+        self.loans: dict[bytes, Arena] = {}
+        self.address = b"\0storage_core-" + os.urandom(_SECRET_BYTES).hex().encode()
+        self.listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self.listener.settimeout(None)
+        self.listener.bind(self.address)
+        self.listener.listen(socket.SOMAXCONN)
+        threading.Thread(target=self._serve, name="storage_core loans", daemon=True).start()
+
+    def _serve(self) -> None:
+        while True:
+            try:
+                self._settle(self.listener.accept()[0])
+            except OSError:
+                time.sleep(0.01)  # The caller has gone, or no descriptor is free just now.
+
+    def _settle(self, connection: socket.socket) -> None:
+        with connection:
+            connection.settimeout(_PATIENCE_SECONDS)
+            secret = connection.recv(_SECRET_BYTES)
+            arena = self.loans.get(secret)
+            try:
+                socket.send_fds(connection, [b"."], [arena.descriptor] if arena else [])
+            finally:
+                # Only now, since this process may exit as soon as it has no loans.
+                self.loans.pop(secret, None)
+
+
+_lock = threading.RLock()
+_lender: _Lender | None = None
+
+
+def lend(arena: Arena) -> Ticket:
+    global _lender
+    secret = os.urandom(_SECRET_BYTES)
+    with _lock:
+        if _lender is None:
+            _lender = _Lender()
+        _lender.loans[secret] = arena
+        return Ticket(_lender.address, secret)
+
+
+def redeem(ticket: Ticket) -> int | None:
+    """End a loan. Return a descriptor of its arena, or None if the lender no longer has it."""
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
+        connection.settimeout(None)
+        with suppress(ConnectionError):
+            connection.connect(ticket.address)
+            connection.send(ticket.secret)
+            _, descriptors, flags, _ = socket.recv_fds(connection, 1, 1)
+            if flags & socket.MSG_CTRUNC:
+                raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+            return descriptors[0] if descriptors else None
+    return None
+
+
+def _linger() -> None:
+    deadline = time.monotonic() + LINGER_SECONDS
+    while multiprocessing.parent_process() and _lender and _lender.loans:
+        if time.monotonic() > deadline:
+            return
+        time.sleep(0.005)
+
+
+def _linger_at_exit(_: object = None) -> None:
+    # Queues flush at priority -5, and may lend while they do.
+    util.Finalize(None, _linger, exitpriority=-10)
+
+
+# A new worker forgets the finalizers that it has inherited, and then runs these callbacks.
+_linger_at_exit()
+util.register_after_fork(_Lender, _linger_at_exit)
+
+
+@after_fork
+def _leave_loans_to_the_parent() -> None:
+    global _lock, _lender
+    _lock = threading.RLock()
+    if _lender is not None:
+        # Were the socket open here, a call to a dead parent would wait for ever.
+        _lender.listener.close()
+        _lender.loans.clear()
+        _lender = None
