@@ -7,7 +7,8 @@ import dataclasses
 import json
 from typing import Any
 
-from storage_core.registry import backends, drivers_of
+from storage_core.errors import DeviceUnavailableError
+from storage_core.registry import Driver, backends, drivers_of, open_driver
 from storage_core.sizes import format_bytes
 
 
@@ -16,10 +17,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    report = {
-        kind: {**dataclasses.asdict(status), "devices": _describe(kind) if status.available else []}
-        for kind, status in backends().items()
-    }
+    report = {kind: dataclasses.asdict(status) for kind, status in backends().items()}
+    for kind, entry in report.items():
+        entry["devices"] = [_describe(d) for d in drivers_of(kind)] if entry["available"] else []
     if arguments.json:
         print(json.dumps(report, indent=2))
         return 0
@@ -28,17 +28,15 @@ def run(arguments: argparse.Namespace) -> int:
         for device in entry["devices"]:
             size = f", {format_bytes(device['total_bytes'])}" if device["total_bytes"] else ""
             print(f"  {device['device']:<10}{device['name']}{size}")
-            if device["capabilities"]:
-                print(f"  {'':<10}{', '.join(device['capabilities'])}")
+            if detail := device["reason"] or ", ".join(device["capabilities"]):
+                print(f"  {'':<10}{detail}")
     return 0
 
 
-def _describe(kind: str) -> list[dict[str, Any]]:
-    return [
-        {
-            "device": str(driver.device),
-            **dataclasses.asdict(driver.info),
-            "capabilities": driver.capability_names,
-        }
-        for driver in drivers_of(kind)
-    ]
+def _describe(driver: Driver) -> dict[str, Any]:
+    try:
+        capabilities, reason = open_driver(driver.device).capability_names, None
+    except DeviceUnavailableError as error:
+        capabilities, reason = [], str(error)
+    info = dataclasses.asdict(driver.info)
+    return {"device": str(driver.device), **info, "capabilities": capabilities, "reason": reason}

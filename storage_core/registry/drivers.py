@@ -28,7 +28,7 @@ _ACCEPTED_VERSIONS = range(1, API_VERSION + 1)
 
 
 class Driver:
-    """One device of a started backend, with the capabilities that it declared."""
+    """One device of a started backend, with the capabilities that it declared when opened."""
 
     def __init__(self, plugin: Plugin, backend: Backend, device: Device, info: DeviceInfo) -> None:
         self._plugin = plugin
@@ -36,15 +36,24 @@ class Driver:
         self.backend = backend
         self.device = device
         self.info = info
-        ask = getattr(backend, "capability", None)
-        self._capabilities = {
-            protocol: ask(device.index, protocol) if ask else None for protocol in CAPABILITIES
-        }
-        for protocol, implementation in self._capabilities.items():
+        self._capabilities: dict[type, Any] = {}
+
+    def open(self) -> None:
+        """Ask for the capabilities, once. A backend may make its context then, which is costly."""
+        if self._capabilities:
+            return
+        ask, kind = getattr(self.backend, "capability", None), self.device.kind
+        try:
+            declared = {p: ask(self.device.index, p) if ask else None for p in CAPABILITIES}
+        except Exception as error:
+            reason = f"cannot open {self.device}: {_describe(error)}"
+            raise _refusal(self._plugin, kind, reason) from error
+        for protocol, implementation in declared.items():
             if implementation is not None:
-                _require(protocol, implementation, plugin, device.kind)
-        if self.capability(protocols.HostMemory) and info.total_bytes is None:
-            self.info = dataclasses.replace(info, total_bytes=_host_bytes())
+                _require(protocol, implementation, self._plugin, kind)
+        if declared[protocols.HostMemory] is not None and self.info.total_bytes is None:
+            self.info = dataclasses.replace(self.info, total_bytes=_host_bytes())
+        self._capabilities = declared
 
     @property
     def distribution(self) -> str:

@@ -64,6 +64,8 @@ def open_driver(device: Device) -> Driver:
     if device.index >= len(found):
         names = ", ".join(str(driver.device) for driver in found)
         raise DeviceUnavailableError(f"There is no {device}. The {device.kind} devices: {names}.")
+    with _locks.setdefault(device.kind, threading.RLock()):
+        found[device.index].open()
     return found[device.index]
 
 
@@ -89,14 +91,20 @@ def _open(kind: str, plugin: Plugin, warning: str | None = None) -> list[Driver]
     with _locks.setdefault(kind, threading.RLock()):
         if kind not in _opened:
             started = drivers.start(kind, plugin, factory)
-            if kind == "cpu" and None in map(started[0].capability, (HostMemory, Adoption)):
-                raise DeviceUnavailableError(
-                    f"The cpu backend of {plugin.distribution()} lacks HostMemory or Adoption."
-                )
+            if kind == "cpu":
+                _require_host(started[0])
             _opened[kind] = started
             if warning:
                 warnings.warn(warning, RuntimeWarning, stacklevel=2)
     return _opened[kind]
+
+
+def _require_host(driver: Driver) -> None:
+    driver.open()
+    if None in map(driver.capability, (HostMemory, Adoption)):
+        raise DeviceUnavailableError(
+            f"The cpu backend of {driver.distribution} lacks HostMemory or Adoption."
+        )
 
 
 @after_fork
