@@ -4,6 +4,7 @@ Needs the `pocl` or `opencl` extra, safetensors and huggingface_hub. The first r
 """
 
 import os
+from typing import Any
 
 import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16, which safetensors needs)
 import numpy as np
@@ -12,6 +13,8 @@ from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
 
 import storage_core as sc
+
+Weights = list[np.ndarray[Any, Any]]
 
 MODELS = ["sentence-transformers/all-MiniLM-L6-v2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
 
@@ -22,21 +25,21 @@ kernel void negate(global ushort *halves, long start) {
 """
 
 
-def round_trip(weights):
+def round_trip(weights: Weights) -> None:
     for array in weights:
         back = sc.asstorage(array).to("opencl:0").to("opencl:1").cpu()
         assert back.tobytes() == array.tobytes()
     print(f"  {len(weights)} tensors came back bit for bit")
 
 
-def load_as_float16(weights, device):
+def load_as_float16(weights: Weights, device: str) -> tuple[list[sc.Storage], int]:
     """Convert on the device, and return the results with the most memory that this took."""
     sc.reset_peak(device)
     halves = [sc.asstorage(array, device=device).to(dtype="float16") for array in weights]
     return halves, sc.memory_stats(device).peak_bytes
 
 
-def convert(weights):
+def convert(weights: Weights) -> list[sc.Storage]:
     _, predicted = load_as_float16(weights, "meta")  # A dry run, which allocates nothing.
     downloaded = sc.memory_stats("opencl:0").downloaded_bytes
     halves, peak = load_as_float16(weights, "opencl:0")
@@ -49,7 +52,7 @@ def convert(weights):
     return halves
 
 
-def negate_a_slice(half):
+def negate_a_slice(half: sc.Storage) -> None:
     expected = half.to_numpy()
     expected[100:200] *= -1
 
@@ -63,7 +66,7 @@ def negate_a_slice(half):
     print(f"  our own kernel negated {len(window)} of {len(half):,} values")
 
 
-def tour(model):
+def tour(model: str) -> None:
     print(model)
     weights = list(load_file(hf_hub_download(model, "model.safetensors")).values())
     round_trip(weights)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from typing import Any, TypeAlias
 
-import ml_dtypes
+import ml_dtypes  # noqa: F401  (teaches NumPy the names of its dtypes)
 import numpy as np
 import numpy.typing as npt
 
@@ -105,7 +105,7 @@ def _float_edges(dtype: str) -> Array:
             grid = np.append(grid, 2 * grid[-1] - grid[-2])
             ties = (grid[:-1] + grid[1:]) / 2
             points += [ties[:128], ties[::61], ties[-2:]]
-        centres = np.append(np.concatenate(points).astype(dtype), ml_dtypes.finfo(dtype).max)
+        centres = np.append(np.concatenate(points).astype(dtype), np.finfo(dtype).max)
     bits = centres.view(f"uint{8 * centres.itemsize}")
     # One step above infinity is the NaN whose only payload bit is the lowest.
     positive = np.concatenate([bits - 1, bits, bits + 1]).view(dtype)

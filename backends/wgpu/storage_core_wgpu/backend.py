@@ -5,8 +5,6 @@ from __future__ import annotations
 import threading
 from collections.abc import Sequence
 
-import wgpu
-
 from storage_core.backend import Adoption, DeviceInfo, Fill, Runtime, StorageHandle
 from storage_core_wgpu import adapters
 from storage_core_wgpu.gpu import Gpu, align_down
@@ -19,7 +17,7 @@ class WgpuBackend:
     api_version = 1
 
     def __init__(self) -> None:
-        self._adapters = adapters.choose(wgpu.gpu.enumerate_adapters_sync())
+        self._adapters = adapters.find()
         self._gpus: dict[int, Gpu] = {}
         self._opening = threading.Lock()
 

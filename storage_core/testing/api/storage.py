@@ -73,7 +73,8 @@ class StorageTests(DeviceTests):
         assert (storage.ref_count, view.ref_count) == (3, 3)
         assert not storage.is_unique
         assert not view.is_unique
-        assert view.tobytes() == shallow.tobytes() == storage.tobytes()
+        storage.copy_from([1, 2, 3])
+        assert view.tolist() == shallow.tolist() == [1, 2, 3]
         del view, shallow
         assert (storage.ref_count, storage.is_unique) == (1, True)
 

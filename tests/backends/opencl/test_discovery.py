@@ -65,3 +65,18 @@ def test_a_runtime_without_devices_is_explained_and_cpu_still_works(device):
 def test_each_device_has_a_context_to_itself(device, peer):
     (first,), (second,) = sc.runtime(device).devices, sc.runtime(peer).devices
     assert first != second
+
+
+def test_a_device_that_cannot_be_opened_leaves_the_other_usable(peer, install_backend, monkeypatch):
+    kind, make_context = install_backend(plugin.OpenCLBackend), cl.Context
+
+    def refuse_the_second(devices):
+        if devices == sc.runtime(peer).devices:
+            raise RuntimeError("the device is in exclusive use")
+        return make_context(devices)
+
+    sc.runtime(peer)
+    monkeypatch.setattr(cl, "Context", refuse_the_second)
+    assert sc.full(2, 7, "int8", f"{kind}:0").tolist() == [7, 7]
+    with pytest.raises(sc.DeviceUnavailableError, match="exclusive use"):
+        sc.empty(2, "int8", f"{kind}:1")

@@ -7,9 +7,9 @@ import itertools
 
 import ml_dtypes
 import numpy as np
+from storage_core_opencl import OpenCLBackend
 
 from storage_core.backend import Convert, Gather, Streams
-from storage_core_opencl import OpenCLBackend
 
 FLOATS = [np.dtype(np.float32), np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)]
 SKIP = 3  # Elements of each block that lie before the window.

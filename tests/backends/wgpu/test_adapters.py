@@ -1,10 +1,12 @@
 """Which adapters become devices, and in what order."""
 
+import os
 from types import SimpleNamespace
 
 import pytest
 
 from tests.support.parts import need_module
+from tests.support.processes import run_python
 
 plugin = need_module("storage_core_wgpu")
 wgpu = need_module("wgpu")
@@ -49,3 +51,27 @@ def test_a_gpu_that_only_opengl_reaches_comes_before_software(devices_among):
 def test_no_adapter_is_explained(devices_among):
     with pytest.raises(RuntimeError, match="mesa-vulkan-drivers"):
         devices_among()
+
+
+def test_a_machine_with_no_display_gets_no_noise_and_keeps_its_environment(device):
+    result = run_python(f"""
+        import os
+        import storage_core as sc
+
+        os.environ.pop("XDG_RUNTIME_DIR", None)
+        assert sc.full(3, 7, "uint8", "{device}").tolist() == [7, 7, 7]
+        assert "XDG_RUNTIME_DIR" not in os.environ
+    """)
+    assert "XDG_RUNTIME_DIR" not in result.stderr
+
+
+def test_the_users_runtime_folder_is_left_alone(monkeypatch, tmp_path):
+    seen = []
+    monkeypatch.setenv("XDG_RUNTIME_DIR", str(tmp_path))
+    monkeypatch.setattr(
+        wgpu.gpu,
+        "enumerate_adapters_sync",
+        lambda: seen.append(os.environ["XDG_RUNTIME_DIR"]) or [],
+    )
+    plugin.WgpuBackend()
+    assert seen == [os.environ["XDG_RUNTIME_DIR"]] == [str(tmp_path)]
