@@ -15,9 +15,9 @@ import numpy as np
 
 from storage_core import dtypes, layout, transfer
 from storage_core.device import Device
-from storage_core.dtypes import DType, NDArray
+from storage_core.dtypes import DType
 from storage_core.errors import FileFormatError
-from storage_core.interop.admission import Foreign, admit
+from storage_core.interop.admission import Foreign, admit, alignment_of
 from storage_core.layout import Axes
 from storage_core.memory.allocation import allocate
 from storage_core.memory.guards import Claim
@@ -95,11 +95,11 @@ def stored_form(region: Region) -> tuple[Region, Axes]:
     return region.at(0, shape, region.strides), tuple(new if old else 0 for old, new in packed)
 
 
-def host_bytes(region: Region) -> NDArray:
+def host_bytes(region: Region) -> memoryview:
     """Return the elements' bytes in logical order: the memory itself if possible, or a copy."""
     tensor = tensor_of(region)
     array = tensor.numpy() if _is_in_place(region) else tensor.to_numpy()
-    return array.reshape(-1).view(np.uint8)
+    return array.reshape(-1).view(np.uint8).data
 
 
 def _is_in_place(region: Region) -> bool:
@@ -124,10 +124,12 @@ def _restore(place: Place, dtype: DType, count: int, readonly: bool, data: Any) 
     if buffer.nbytes != nbytes:
         raise FileFormatError(
             f"The pickle describes {count} elements of {dtype}, which is {nbytes} bytes, but its "
-            f"buffer has {buffer.nbytes}. Pass loads() the buffers from dumps(), whole and in order."
+            f"buffer has {buffer.nbytes}. Pass loads() the buffers from dumps(), in their order."
         )
-    region = admit(Foreign(host(), buffer, dtype, (count,), None, buffer.readonly, None, 0)).region
+    byte = dtypes.resolve("uint8")
+    region = admit(Foreign(host(), buffer, byte, (nbytes,), None, buffer.readonly, None, 0)).region
     allocation = region.allocation
-    if not place.is_host or (region.readonly and not readonly):
-        allocation = transfer.duplicate(region, place, dtype)
+    usable = place.is_host and nbytes and (readonly or not buffer.readonly)
+    if not usable or allocation.address() % alignment_of(dtype, place):
+        allocation = transfer.duplicate(region, place, byte)
     return window(allocation, 0, count, dtype, readonly)

@@ -23,7 +23,7 @@ references.register()
 def to_shared(x: Value) -> Value: ...
 @overload
 def to_shared(x: Mapping[Key, Value]) -> dict[Key, Value]: ...
-def to_shared(x: Movable | Mapping[Any, Movable]) -> Movable | dict[Any, Movable]:
+def to_shared(x: Movable | Mapping[Any, Movable]) -> Any:
     """Return a Storage, a Tensor or a dict of them in host memory that processes can share.
 
     The results and their views cross `multiprocessing` by reference, and ordinary pickle by value.

@@ -31,7 +31,7 @@ def token_of(source: Movable) -> tuple[object, ...]:
     if region.size and not place.is_meta:
         with Claim(None, region.extent()):
             for piece in region.pieces(_PIECE_BYTES):
-                digest.update(pickles.host_bytes(piece).data)
+                digest.update(pickles.host_bytes(piece))
     kind = ("tensor", source.requires_grad) if isinstance(source, Tensor) else ("storage",)
     details = (str(place.device), dtypes.name_of(region.dtype), region.shape, region.readonly)
     return "storage_core", *kind, *details, digest.hexdigest()

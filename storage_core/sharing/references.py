@@ -69,7 +69,7 @@ def _borrow(key: bytes, size: int, sender: int, ticket: loans.Ticket) -> Arena:
         if arena is None:
             raise DeviceUnavailableError(
                 f"The shared memory that process {sender} sent is out of reach: that process has "
-                "ended, or the message was read before. Receive a worker's results before joining it."
+                "ended, or the message was read before. Receive from a worker before joining it."
             )
     elif arena is None:
         arena = _attach(key, descriptor, size)
