@@ -7,10 +7,10 @@ import os
 import sys
 from collections.abc import Sequence
 
-from storage_core.cli import check, devices, new_backend
+from storage_core.cli import check, devices, load, new_backend
 from storage_core.errors import StorageError
 
-_COMMANDS = {"devices": devices, "check": check, "new-backend": new_backend}
+_COMMANDS = {"devices": devices, "load": load, "check": check, "new-backend": new_backend}
 _INTERRUPTED = 130
 
 

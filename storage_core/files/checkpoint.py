@@ -1,0 +1,157 @@
+"""Opens the files of a checkpoint, and finds the wanted tensors in them.
+
+Each file stays open from its header to its last byte, so one that is replaced meanwhile, as by a
+save, is still read whole.
+"""
+
+from __future__ import annotations
+
+import difflib
+import errno
+import os
+import stat
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from storage_core.errors import FileFormatError, InvalidArgumentError
+from storage_core.files import header, paths
+from storage_core.files.header import Entry
+from storage_core.files.impostors import SAMPLE_BYTES, refuse_impostor
+from storage_core.files.text import MOST_JSON_BYTES, parse_object, printable, quoted
+
+
+class File:
+    """A regular file, open until `stack` closes, that any number of threads may read at once."""
+
+    def __init__(self, path: Path, stack: ExitStack) -> None:
+        self.path = path
+        # Without O_NONBLOCK, opening a named pipe waits for a writer.
+        self.descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        stack.callback(os.close, self.descriptor)
+        status = os.fstat(self.descriptor)
+        if not stat.S_ISREG(status.st_mode):
+            raise FileFormatError("this is not a regular file. Save the data to one first.")
+        self.size = status.st_size
+
+    def read(self, position: int, most: int) -> bytes:
+        return os.pread(self.descriptor, most, position)
+
+    def read_into(self, buffers: list[memoryview], position: int) -> None:
+        """Fill the buffers, none of them empty, with consecutive bytes."""
+        while buffers:
+            count = os.preadv(self.descriptor, buffers, position)
+            if not count:
+                raise FileFormatError(
+                    f"{printable(self.path)}: the file was truncated while it was being read. "
+                    "Load it again once it is complete."
+                )
+            position += count
+            while buffers and count >= len(buffers[0]):
+                count -= len(buffers.pop(0))
+            if count:
+                buffers[0] = buffers[0][count:]
+
+
+class Stored(NamedTuple):
+    """A tensor, and the file that it is in."""
+
+    file: File
+    entry: Entry
+
+
+@contextmanager
+def open_checkpoint(
+    path: paths.PathLike, names: Iterable[str] | None = None
+) -> Iterator[list[Stored]]:
+    """Give the named tensors in that order or, with None, all in the order of their listing."""
+    location, wanted = paths.as_path(path), _as_names(names)
+    with ExitStack() as stack:
+        if location.is_dir():
+            with _blaming(location):
+                location = paths.choose(location)
+        if paths.is_index(location):
+            yield _from_index(location, wanted, stack)
+        else:
+            tensors = _from_file(location, stack)
+            yield [tensors[name] for name in _select(wanted, tensors, location)]
+
+
+def _from_file(path: Path, stack: ExitStack) -> dict[str, Stored]:
+    with _blaming(path):
+        file = File(path, stack)
+        entries = header.parse(file.read, file.size)
+    return {name: Stored(file, entry) for name, entry in entries.items()}
+
+
+def _from_index(index: Path, wanted: list[str] | None, stack: ExitStack) -> list[Stored]:
+    with _blaming(index):
+        homes = _weight_map(File(index, stack))
+    shards: dict[Path, dict[str, Stored]] = {}
+    found = []
+    for name in _select(wanted, homes, index):
+        home = homes[name]
+        if home not in shards:
+            try:
+                shards[home] = _from_file(home, stack)
+            except OSError as error:
+                if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG):
+                    raise
+                raise FileFormatError(
+                    f"{printable(index)}: the shard {quoted(home.name)}, which holds tensor "
+                    f"{quoted(name)}, is missing. Download it to {printable(home.parent)}."
+                ) from error
+        if name not in shards[home]:
+            raise FileFormatError(
+                f"{printable(index)}: tensor {quoted(name)} is missing from its shard "
+                f"{quoted(home.name)}. Download the index and the shards of one revision."
+            )
+        found.append(shards[home][name])
+    return found
+
+
+def _weight_map(index: File) -> dict[str, Path]:
+    refuse_impostor(index.read(0, SAMPLE_BYTES))
+    if index.size > MOST_JSON_BYTES:
+        raise FileFormatError(f"the index is too large: {index.size} bytes, above 100 MB.")
+    homes = parse_object(index.read(0, index.size), "index").get("weight_map")
+    if not isinstance(homes, dict):
+        raise FileFormatError(
+            "this JSON has no weight_map, so it is not a *.safetensors.index.json. "
+            "Name that file or its folder."
+        )
+    shards: dict[str, Path] = {}
+    for shard in homes.values():
+        if not isinstance(shard, str) or shard not in shards:
+            shards[shard] = paths.shard_path(index.path, shard)
+    return {name: shards[shard] for name, shard in homes.items()}
+
+
+def _as_names(names: Iterable[str] | None) -> list[str] | None:
+    if names is None:
+        return None
+    listed = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+    if not all(isinstance(name, str) for name in listed):
+        raise InvalidArgumentError(f"names must be tensor names, not {quoted(names)}.")
+    return list(dict.fromkeys(listed))
+
+
+def _select(wanted: list[str] | None, present: Collection[str], path: Path) -> Iterable[str]:
+    for name in wanted or ():
+        if name not in present:
+            nearest = difflib.get_close_matches(name, present, n=1)
+            advice = (
+                f"Did you mean {quoted(nearest[0])}?" if nearest else "Load to meta to list all."
+            )
+            raise InvalidArgumentError(f"{printable(path)} has no tensor {quoted(name)}. {advice}")
+    return present if wanted is None else wanted
+
+
+@contextmanager
+def _blaming(path: Path) -> Iterator[None]:
+    """Put the file's name before the cause of a refusal."""
+    try:
+        yield
+    except FileFormatError as error:
+        raise FileFormatError(f"{printable(path)}: {error}") from None

@@ -1,0 +1,139 @@
+"""`load`: checks the headers, allocates every tensor, and only then reads.
+
+A checkpoint that does not fit therefore fails at once, and meta takes the same blocks as any device.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from mmap import ACCESS_READ
+from mmap import mmap as map_file
+
+import numpy as np
+
+from storage_core import dtypes, layout
+from storage_core.device import DeviceLike
+from storage_core.dtypes import DType, DTypeLike
+from storage_core.errors import InvalidArgumentError, OutOfMemoryError
+from storage_core.files.checkpoint import Stored, open_checkpoint
+from storage_core.files.header import Entry
+from storage_core.files.paths import PathLike
+from storage_core.files.reading import read_all
+from storage_core.files.text import quoted
+from storage_core.interop.admission import admit_array, alignment_of
+from storage_core.memory.allocation import allocate
+from storage_core.memory.place import Place, find
+from storage_core.memory.region import Region
+from storage_core.sizes import format_bytes
+from storage_core.tensor import Tensor, tensor_of
+
+
+def load(
+    path: PathLike,
+    device: DeviceLike = "cpu",
+    dtype: DTypeLike | None = None,
+    *,
+    names: Iterable[str] | None = None,
+    mmap: bool = False,
+    progress: Callable[[int, int], object] | None = None,
+) -> dict[str, Tensor]:
+    """Read a safetensors checkpoint onto a device. A load that fails frees all that it took.
+
+    Args:
+        path: A `.safetensors` file, a `*.safetensors.index.json`, or a folder that holds either.
+        device: Where to. "meta" reads only the headers, and counts the memory that it would take.
+        dtype: What to convert the floating tensors to. The others keep their dtype.
+        names: The tensors to read, or None for all.
+        mmap: Map the files instead of reading them, on cpu only. The tensors are read-only, and
+            the files must not be changed in place while they live.
+        progress: Called on this thread with the bytes of tensor data read so far, and their total.
+    """
+    place, wanted = find(device), None if dtype is None else dtypes.resolve(dtype)
+    if mmap and not place.is_host:
+        raise InvalidArgumentError(f"mmap=True needs the device cpu, not {place.device}.")
+    if progress is not None and not callable(progress):
+        raise InvalidArgumentError(f"progress must be a function or None, not {quoted(progress)}.")
+    with open_checkpoint(path, names) as tensors:
+        mapped, copied = [], []
+        for stored in tensors:
+            (mapped if mmap and _is_mappable(stored.entry, place, wanted) else copied).append(
+                stored
+            )
+        report = _counter(progress, _bytes_of(tensors))
+        regions: dict[str, Region] = {}
+        try:
+            _allocate(regions, copied, place, wanted, readonly=bool(mmap))
+            report(0)
+            if place.is_meta:
+                place.uploaded += sum(region.extent().nbytes for region in regions.values())
+            else:
+                read_all([(stored, regions[stored.entry.name]) for stored in copied], place, report)
+            if unread := _bytes_of(tensors if place.is_meta else mapped):
+                report(unread)
+            regions |= _map(mapped)
+            return {entry.name: tensor_of(regions[entry.name]) for _, entry in tensors}
+        except BaseException:
+            for region in regions.values():
+                region.allocation.release()
+            raise
+
+
+def _allocate(
+    regions: dict[str, Region],
+    tensors: list[Stored],
+    place: Place,
+    wanted: DType | None,
+    *,
+    readonly: bool,
+) -> None:
+    """Add a region for each tensor to `regions`, where the caller finds them if this fails."""
+    for _, entry in tensors:
+        dtype, shape = _result_dtype(entry, wanted), entry.shape
+        try:
+            allocation = allocate(place, _result_bytes(entry, wanted))
+        except OutOfMemoryError as error:
+            needed = format_bytes(sum(_result_bytes(other, wanted) for _, other in tensors))
+            raise OutOfMemoryError(
+                f"The checkpoint's {needed} do not fit. At tensor {quoted(entry.name)}, {error}"
+            ) from error.__cause__
+        regions[entry.name] = Region(allocation, 0, dtype, shape, layout.c_strides(shape), readonly)
+
+
+def _map(tensors: list[Stored]) -> dict[str, Region]:
+    files = {file for file, _ in tensors}
+    maps = {file: map_file(file.descriptor, file.size, access=ACCESS_READ) for file in files}
+    return {
+        name: admit_array(np.ndarray(shape, dtype, maps[file], start)).region
+        for file, (name, dtype, shape, start, _) in tensors
+    }
+
+
+def _is_mappable(entry: Entry, place: Place, wanted: DType | None) -> bool:
+    is_aligned = entry.start % alignment_of(entry.dtype, place) == 0
+    return is_aligned and entry.nbytes > 0 and _result_dtype(entry, wanted) is entry.dtype
+
+
+def _result_dtype(entry: Entry, wanted: DType | None) -> DType:
+    return wanted if wanted is not None and dtypes.is_floating(entry.dtype) else entry.dtype
+
+
+def _result_bytes(entry: Entry, wanted: DType | None) -> int:
+    return math.prod(entry.shape) * _result_dtype(entry, wanted).itemsize
+
+
+def _bytes_of(tensors: list[Stored]) -> int:
+    return sum(entry.nbytes for _, entry in tensors)
+
+
+def _counter(progress: Callable[[int, int], object] | None, total: int) -> Callable[[int], None]:
+    """Return a function that adds up bytes, and tells `progress` each new sum."""
+    done = 0
+
+    def report(nbytes: int) -> None:
+        nonlocal done
+        done += nbytes
+        if progress is not None:
+            progress(done, total)
+
+    return report
