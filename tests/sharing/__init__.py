@@ -1,0 +1,1 @@
+"""Pickle, shared memory, fork and Dask."""

@@ -1,0 +1,50 @@
+"""What the tests run in other processes. Importing no more than this keeps them quick to start."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import storage_core as sc
+
+
+def arena_descriptors():
+    """List the sizes in memory of the arenas that this process has open, one for a descriptor."""
+    sizes = []
+    for link in Path("/proc/self/fd").iterdir():
+        with suppress(FileNotFoundError):
+            if os.readlink(link).startswith("/memfd:storage_core"):
+                sizes.append(link.stat().st_blocks * 512)
+    return sizes
+
+
+def mapping_of(storage):
+    """Return the system's line on the mapping that starts with a storage."""
+    address = f"{storage.numpy().ctypes.data:x}-"
+    lines = Path("/proc/self/maps").read_text().splitlines()
+    return next(line for line in lines if line.startswith(address))
+
+
+def fill(storage, value):
+    storage.fill(value)
+
+
+def converse(argument, requests, replies):
+    """Write through views that came by both routes, and reply with memory made here."""
+    argument.numpy()[...] = 1
+    queued = requests.get()
+    replies.put(queued.tolist())
+    queued.fill(2)
+    replies.put(sc.to_shared(sc.full(3, 7)))
+
+
+def reply(replies, *values):
+    """Send the values back or, with none, memory that no other process has."""
+    replies.put(values or sc.to_shared(sc.full(3, 7)))
+
+
+def number_all(requests, count):
+    """Write its own position into each storage of a list, and of `count` more messages."""
+    storages = requests.get() + [requests.get() for _ in range(count)]
+    for number, storage in enumerate(storages):
+        storage.fill(number)
+    assert len(arena_descriptors()) <= 4
