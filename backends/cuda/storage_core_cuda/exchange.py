@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any
+from numbers import Integral
 
 from storage_core_cuda.device import Device
 from storage_core_cuda.memory import CudaHandle
@@ -31,13 +30,13 @@ class CudaExchange:
         self._streams = streams
         self.dl_device = (_DL_CUDA, device.index)
 
-    def adopt(self, buffer: Any, nbytes: int) -> CudaHandle:
-        if isinstance(buffer, bool) or not hasattr(buffer, "__index__"):
+    def adopt(self, buffer: object, nbytes: int) -> CudaHandle:
+        if isinstance(buffer, bool) or not isinstance(buffer, Integral):
             raise TypeError(
                 "a CUDA buffer is an int address, such as CuPy's array.data.ptr or torch's "
                 f"tensor.data_ptr(); got {type(buffer).__name__}"
             )
-        address = operator.index(buffer)
+        address = int(buffer)
         owner = self.index_of(address)
         if owner != self._device.index:
             raise ValueError(f"the address {address:#x} is on cuda:{owner}, not on {self._device}")

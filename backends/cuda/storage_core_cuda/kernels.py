@@ -6,6 +6,7 @@ alignment is judged from addresses, never from offsets.
 
 from __future__ import annotations
 
+import itertools
 import math
 import threading
 from importlib import resources
@@ -28,6 +29,12 @@ _WIDEST_WORD = 16
 _THREADS = 256
 _MAX_BLOCKS = 8192
 
+NAMES = (
+    "fill",
+    *(f"convert_{old}_to_{new}" for old, new in itertools.permutations(_FLOAT_SIZES, 2)),
+    *(f"gather_{width}" for width in (1, 2, 4, 8, _WIDEST_WORD)),
+)
+
 
 class CudaKernels:
     """The `Fill`, `Convert` and `Gather` capabilities."""
@@ -35,7 +42,6 @@ class CudaKernels:
     def __init__(self, device: Device) -> None:
         self._device = device
         self._lock = threading.Lock()
-        self._module: seam.Module | None = None
         self._functions: dict[str, seam.Function] = {}
 
     def fill(
@@ -100,20 +106,20 @@ class CudaKernels:
     def _launch(
         self, name: str, threads: int, arguments: tuple[object, ...], stream: CudaStream
     ) -> None:
-        function = self._functions.get(name) or self._device.call(self._load, name)
+        function = (self._functions or self._device.call(self._load))[name]
         blocks = min(-(-threads // _THREADS), _MAX_BLOCKS)
         self._device.call(function, (blocks,), (_THREADS,), arguments, stream=stream.native)
 
-    def _load(self, name: str) -> seam.Function:
+    def _load(self) -> dict[str, seam.Function]:
         with self._lock:
-            if self._module is None:
+            if not self._functions:
                 # RawKernel would insist on the toolkit's headers, even for a source without any.
                 cubin, _ = self._device.cuda.compiler.compile_using_nvrtc(SOURCE)
                 module = self._device.cuda.Module()
                 module.load(cubin)
-                self._module = module
-            function = self._functions[name] = self._module.get_function(name)
-            return function
+                # CuPy gives a new thread a context for a load or a launch, but not for a look-up.
+                self._functions = {name: module.get_function(name) for name in NAMES}
+            return self._functions
 
 
 def _can_convert(address: int, dtype: str) -> bool:

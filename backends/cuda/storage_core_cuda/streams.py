@@ -14,6 +14,9 @@ from storage_core_cuda import seam
 from storage_core_cuda.device import Device
 from storage_core_cuda.seam import Status
 
+# A stream's handle is a pointer, which the driver follows unchecked. None lies in the first page.
+_LOWEST_HANDLE = 4096
+
 
 def _hidden_from_collector(resource: object) -> object:
     """Return a holder that keeps `resource` from being finalized until the holder is freed.
@@ -128,6 +131,8 @@ class CudaStreams:
 
     def _owner_of(self, handle: int) -> int:
         """Ask the driver, since CuPy does not know the device of a stream that it did not make."""
+        if handle < _LOWEST_HANDLE:
+            raise ValueError(f"{handle} is not the handle of a CUDA stream")
         driver = self._device.cuda.driver
         try:
             context = self._device.call(driver.streamGetCtx, handle)

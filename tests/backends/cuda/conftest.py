@@ -5,8 +5,7 @@ import gc
 import pytest
 
 import storage_core as sc
-from tests.support import cuda_simulator
-from tests.support.cuda_simulator import ON_GPU, Violation
+from tests.support.cuda_simulator import Violation, need_simulator
 from tests.support.parts import need_device, need_module
 
 
@@ -32,9 +31,7 @@ def cuda():
 
 @pytest.fixture
 def simulator(cuda):
-    if ON_GPU:
-        pytest.skip("needs the simulator's controls")
-    return cuda_simulator.shared()
+    return need_simulator()
 
 
 @pytest.fixture

@@ -60,6 +60,20 @@ def set_slowly(address, nbytes, value, stream):
     runtime().memsetAsync(address, value, nbytes, stream.ptr)
 
 
+def address_of(storage):
+    with storage.native(write=False) as view:
+        return view.buffer + view.byte_offset
+
+
+def read(address, nbytes, stream):
+    """Return the set of byte values at `address` as `stream` sees them, waiting for no other."""
+    host = np.empty(nbytes, np.uint8)
+    target, kind = seam.host_address(memoryview(host)), runtime().memcpyDeviceToHost
+    runtime().memcpyAsync(target, address, nbytes, kind, stream.ptr)
+    stream.synchronize()
+    return set(host.tolist())
+
+
 class Buffer:
     """Device bytes that are not ours, freed with the object."""
 
@@ -77,14 +91,6 @@ class Buffer:
     def copy_from(self, address, stream):
         kind = runtime().memcpyDeviceToDevice
         runtime().memcpyAsync(self.address, address, self.nbytes, kind, stream.ptr)
-
-    def values(self, stream):
-        """Return the set of byte values as `stream` sees them, waiting for no other stream."""
-        host = np.empty(self.nbytes, np.uint8)
-        target, kind = seam.host_address(memoryview(host)), runtime().memcpyDeviceToHost
-        runtime().memcpyAsync(target, self.address, self.nbytes, kind, stream.ptr)
-        stream.synchronize()
-        return set(host.tolist())
 
 
 class Array:

@@ -1,6 +1,5 @@
 """What crosses DLPack and the CUDA array interface. Their stream rules are in scenarios.py."""
 
-import gc
 import weakref
 
 import numpy as np
@@ -8,13 +7,9 @@ import pytest
 
 import storage_core as sc
 from tests.backends.cuda import foreign
+from tests.backends.cuda.foreign import address_of
 
 pytestmark = pytest.mark.usefixtures("cuda")
-
-
-def address_of(storage):
-    with storage.native(write=False) as view:
-        return view.buffer + view.byte_offset
 
 
 def test_array_interface_describes_the_window_in_bytes():
@@ -105,8 +100,14 @@ def test_only_an_exported_block_costs_a_device_synchronization(simulator):
 
     storage.__dlpack__()
     del storage
-    gc.collect(0)
-    reused = address_of(sc.zeros(256, device="cuda")) == first
-    assert not reused or simulator.calls["deviceSynchronize"] > before
+    other = sc.zeros(256, device="cuda")
+    assert address_of(other) != first or simulator.calls["deviceSynchronize"] > before
+
+
+def test_exported_block_returns_to_the_pool_after_a_synchronization():
+    storage = sc.zeros(256, device="cuda")
+    first = address_of(storage)
+    storage.__dlpack__()
+    del storage
     sc.synchronize("cuda")
-    assert first in [address_of(s) for s in [sc.empty(256, device="cuda") for _ in range(2)]]
+    assert address_of(sc.empty(256, device="cuda")) == first

@@ -1,15 +1,16 @@
 """Bad input and a failing driver give a typed error, and leak nothing."""
 
 import contextlib
-import gc
 import itertools
+import weakref
 
 import numpy as np
 import pytest
 
 import storage_core as sc
+from storage_core.memory.place import SLOTS
 from tests.backends.cuda import foreign
-from tests.support.cuda_simulator.errors import OUT_OF_MEMORY, CudaError
+from tests.support.cuda_simulator.errors import OUT_OF_MEMORY, UNKNOWN, CudaError
 
 pytestmark = pytest.mark.usefixtures("cuda")
 
@@ -30,10 +31,22 @@ def leaks_nothing(simulator):
     assert in_use() == before
 
 
-def test_wrong_index_is_refused(cuda):
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda device: sc.empty(1, device=device),
+        lambda device: sc.empty(1, pinned_for=device),
+        lambda device: sc.asstorage(VALUES).pin(device),
+        lambda device: sc.zeros(1, device="cuda").to(device),
+        sc.stream,
+        sc.synchronize,
+    ],
+    ids=["empty", "pinned_for", "pin", "to", "stream", "synchronize"],
+)
+def test_wrong_index_is_refused(cuda, use):
     device = f"cuda:{cuda.runtime.getDeviceCount()}"
     with pytest.raises(sc.DeviceUnavailableError, match=device):
-        sc.empty(1, device=device)
+        use(device)
 
 
 def test_full_device_raises_and_then_works_again():
@@ -58,6 +71,15 @@ def test_exhausted_pinned_memory_raises_and_then_works_again(simulator):
         with pytest.raises(sc.OutOfMemoryError):
             sc.empty(2 * MIB, "uint8", pinned_for="cuda")
         assert sc.empty(MIB, "uint8", pinned_for="cuda").is_pinned
+
+
+def test_staging_without_pinned_memory_raises_and_gives_back_its_slot(simulator):
+    with leaks_nothing(simulator):
+        with simulator.room("pinned", 0):
+            for _ in range(SLOTS + 1):
+                with pytest.raises(sc.OutOfMemoryError, match="Pinned memory for cuda:0"):
+                    sc.asstorage(VALUES, device="cuda", pinned=True)
+        assert sc.asstorage(VALUES, device="cuda", pinned=True).tolist() == VALUES.tolist()
 
 
 @pytest.mark.usefixtures("two_devices")
@@ -85,6 +107,21 @@ def test_malformed_stream_is_refused(answer):
     native = type("Malformed", (), {"__cuda_stream__": lambda self: answer})()
     with pytest.raises(sc.InvalidArgumentError, match="handle"):
         sc.stream("cuda", native=native)
+
+
+def test_small_number_never_reaches_the_driver_as_a_stream():
+    with pytest.raises(sc.InvalidArgumentError, match="3 is not the handle"):
+        sc.zeros(4, device="cuda").__dlpack__(stream=3)
+
+
+@pytest.mark.usefixtures("two_devices")
+def test_our_stream_of_another_device_is_refused_and_keeps_no_owner():
+    buffer, elsewhere = foreign.Buffer(16), sc.stream("cuda:1")
+    with pytest.raises(sc.InvalidArgumentError, match="cuda:1"):
+        sc.from_native(buffer.address, 16, "uint8", "cuda:0", owner=buffer, stream=elsewhere)
+    owner = weakref.ref(buffer)
+    del buffer
+    assert not owner()
 
 
 def test_bare_handle_is_not_taken_for_a_stream():
@@ -118,61 +155,65 @@ def test_extent_beyond_device_memory_is_refused():
         sc.from_native(buffer.address, 2**50, "uint8", "cuda")
 
 
-def on_two_streams():
-    with sc.stream("cuda:1"):
-        written = sc.asstorage(VALUES, device="cuda:1")
-        written[:1].fill(0)
-    return written.clone()
+def on_another_stream(resident):
+    with sc.stream("cuda"):
+        return resident.clone()
 
 
-def transposed_twice():
-    matrix = sc.astensor(VALUES.reshape(8, 8), device="cuda")
-    return matrix.T.contiguous().T.to(dtype="bfloat16").storage
+def transposed_as_bfloat16(resident):
+    return sc.Tensor(resident, (8, 8)).T.to(dtype="bfloat16").T
 
 
-def pinned_round_trip():
-    resident = sc.asstorage(VALUES).pin("cuda").to("cuda", non_blocking=True)
-    target = sc.empty(len(VALUES), pinned_for="cuda")
-    target.copy_from(resident, non_blocking=True)
-    return target
-
-
-WORKLOADS = {
-    "plain": lambda: sc.asstorage(VALUES, device="cuda"),
-    "staged": lambda: sc.asstorage(VALUES, device="cuda", pinned=True),
-    "peer": lambda: sc.asstorage(VALUES, device="cuda").to("cuda:1"),
-    "exchange": lambda: sc.from_dlpack(sc.asstorage(VALUES, device="cuda")).storage,
-    "streams": on_two_streams,
-    "kernels": transposed_twice,
-    "pinned": pinned_round_trip,
+# Where each operation's input starts, and the operation.
+OPERATIONS = {
+    "upload": ("cpu", lambda host: host.to("cuda")),
+    "staged upload": ("cpu", lambda host: sc.asstorage(host, device="cuda", pinned=True)),
+    "pin": ("cuda", lambda resident: resident.pin("cuda")),
+    "background upload": ("cpu", lambda host: host.to("cuda", non_blocking=True)),
+    "download": ("cuda", lambda resident: resident.cpu()),
+    "peer": ("cuda", lambda resident: resident.to("cuda:1")),
+    "exchange": ("cuda", lambda resident: sc.from_dlpack(resident, copy=True)),
+    "stream": ("cuda", on_another_stream),
+    "kernels": ("cuda", transposed_as_bfloat16),
 }
 
 
-@pytest.mark.parametrize("status", [999, OUT_OF_MEMORY], ids=["error", "out of memory"])
-@pytest.mark.parametrize("workload", WORKLOADS.values(), ids=WORKLOADS)
-def test_failure_of_each_driver_call_in_turn_is_typed_and_leaks_nothing(
-    simulator, workload, status
+@pytest.mark.parametrize("status", [UNKNOWN, OUT_OF_MEMORY], ids=["error", "out of memory"])
+@pytest.mark.parametrize(("device", "operation"), OPERATIONS.values(), ids=OPERATIONS)
+def test_failure_of_each_driver_call_in_turn_is_typed_and_leaks_nothing_while_it_is_held(
+    simulator, device, operation, status
 ):
+    source = sc.asstorage(VALUES, device=device)
     for nth in itertools.count(1):
         with leaks_nothing(simulator):
-            with simulator.failing(nth, status=status) as failure:
-                error = attempt(workload)
-            assert simulator.runtime.getDevice() == 0
+            if source.is_gpu:
+                source[:1].fill(0)  # Leaves work for the operation to follow.
+            failure, error = attempt(simulator.failing(nth, status=status), operation, source)
+        assert simulator.runtime.getDevice() == 0
         if not failure.happened:
             break
-        if status != OUT_OF_MEMORY:
+        if status == UNKNOWN:
             assert isinstance(error, sc.BackendError), failure.happened
-            assert isinstance(error.__cause__, CudaError), failure.happened
-        del error
-        gc.collect(0)
+        if error:
+            assert isinstance(error.__cause__, CudaError | MemoryError), failure.happened
     assert nth > 2
 
 
-def attempt(workload):
-    """Return the workload's typed error, or None if it gave the right values."""
-    try:
-        values = workload().tolist()
-    except sc.StorageError as error:
-        return error.with_traceback(None)
-    assert values == VALUES.tolist()
-    return None
+def attempt(failing, operation, source):
+    """Return the failure and the operation's typed error, or None if it gave the right values."""
+    with failing as failure:
+        try:
+            result = operation(source)
+        except sc.StorageError as error:
+            return failure, error
+    assert result.to_numpy().ravel().tolist() == VALUES.tolist()
+    return failure, None
+
+
+def test_target_of_a_failed_download_gives_no_array_while_the_driver_still_fails(simulator):
+    source, target = sc.asstorage(VALUES, device="cuda"), sc.zeros(64, pinned_for="cuda")
+    simulator.delay()
+    target.copy_from(source, non_blocking=True)
+    for _ in range(2):
+        with simulator.failing(only="eventSynchronize"), pytest.raises(sc.BackendError):
+            target.numpy()

@@ -17,12 +17,6 @@ kernels = need_module("storage_core_cuda.kernels")
 
 PLUGIN = Path(seam.__file__).parent
 MODULES = {"runtime": seam.Runtime, "driver": seam.Driver, "compiler": seam.Compiler}
-FLOATS = ["float32", "float16", "bfloat16"]
-KERNELS = [
-    "fill",
-    *(f"convert_{old}_to_{new}" for old in FLOATS for new in FLOATS if old != new),
-    *(f"gather_{width}" for width in (1, 2, 4, 8, 16)),
-]
 
 
 def functions_of(protocol):
@@ -115,7 +109,7 @@ def test_nvrtc_compiles_every_kernel_with_no_header_and_no_warning(real, archite
     finally:
         nvrtc.destroyProgram(program)
     assert not log
-    assert set(re.findall(rb"\.text\.(\w+)\0", cubin)) == {name.encode() for name in KERNELS}
+    assert set(re.findall(rb"\.text\.(\w+)\0", cubin)) == set(map(str.encode, kernels.NAMES))
 
 
 def test_devices_command_says_in_one_line_that_there_is_no_driver(real):

@@ -16,7 +16,7 @@ VALUES = np.arange(12, dtype=np.float32).reshape(3, 4)
 
 
 def kernels_and_copies_go_through_cupy(cupy):
-    for device in [device for device in sc.devices() if device.kind == "cuda"]:
+    for device in map("cuda:{}".format, range(cupy.cuda.runtime.getDeviceCount())):
         with sc.stream(device):
             matrix = sc.astensor(VALUES).storage.pin(device).to(device, non_blocking=True)
             matrix[1:3].fill(1.5)
@@ -124,6 +124,8 @@ else:
             pytest.skip(f"CuPy {version} has CUDA linked in, so nothing can be put beneath it")
         result = run_python(
             """
+            import os
+
             from tests.support.cuda_simulator import Violation, beneath_cupy
 
             beneath_cupy.install()
@@ -134,6 +136,8 @@ else:
             for check in CHECKS:
                 check(cupy)
             assert not Violation.seen
+            # CuPy unloads its modules after Python can no longer answer for the driver.
+            os._exit(0)
             """
         )
         assert not result.stderr

@@ -13,10 +13,20 @@ raises `Violation` for whatever CUDA leaves undefined. It says nothing about spe
 import importlib.util
 import os
 
+import pytest
+
 from tests.support.cuda_simulator.errors import Violation
 from tests.support.cuda_simulator.simulator import Simulator, shared
 
-__all__ = ["ON_GPU", "Simulator", "Violation", "install", "install_unless_on_gpu", "shared"]
+__all__ = [
+    "ON_GPU",
+    "Simulator",
+    "Violation",
+    "install",
+    "install_unless_on_gpu",
+    "need_simulator",
+    "shared",
+]
 
 ON_GPU = os.environ.get("STORAGE_CORE_TEST_GPU") == "1"
 
@@ -29,6 +39,13 @@ def install():
     seam.load = lambda: simulator
     seam.host_address = simulator.memory.lend
     return simulator
+
+
+def need_simulator():
+    """Return the shared simulator, or skip the test on a GPU."""
+    if ON_GPU:
+        pytest.skip("needs the simulator's controls")
+    return shared()
 
 
 def install_unless_on_gpu():

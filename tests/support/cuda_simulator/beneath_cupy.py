@@ -73,7 +73,9 @@ def _connect_runtime(simulator):
         if kind == 4:
             kind = (target >= FIRST_DEVICE_ADDRESS) + 2 * (source >= FIRST_DEVICE_ADDRESS)
         if (host := min(target, source)) < FIRST_DEVICE_ADDRESS:
-            simulator.memory.lend(np.ctypeslib.as_array((ctypes.c_ubyte * nbytes).from_address(host)))
+            simulator.memory.lend(
+                np.ctypeslib.as_array((ctypes.c_ubyte * nbytes).from_address(host))
+            )
         runtime.memcpyAsync(target, source, nbytes, kind, stream)
 
     def ignore(*arguments):
@@ -108,13 +110,17 @@ def _connect_runtime(simulator):
     _connect("cudaMemsetAsync", runtime.memsetAsync, pointer, c_int, c_size_t, pointer)
     _connect("cudaStreamCreateWithPriority", runtime.streamCreateWithFlags, c_uint, result=pointer)
     _connect("cudaStreamDestroy", runtime.streamDestroy, pointer)
-    _connect("cudaStreamIsCapturing", lambda stream, out: ctypes.memset(out, 0, 4), pointer, pointer)
+    _connect(
+        "cudaStreamIsCapturing", lambda stream, out: ctypes.memset(out, 0, 4), pointer, pointer
+    )
     _connect("cudaStreamSynchronize", runtime.streamSynchronize, pointer)
     _connect("cudaStreamWaitEvent", runtime.streamWaitEvent, pointer, pointer)
     _connect("cudaEventCreateWithFlags", runtime.eventCreateWithFlags, c_uint, result=pointer)
     _connect("cudaEventDestroy", runtime.events.pop, pointer)
     _connect("cudaEventRecord", runtime.eventRecord, pointer, pointer)
-    _connect("cudaEventQuery", lambda event: runtime.check_status(runtime.eventQuery(event)), pointer)
+    _connect(
+        "cudaEventQuery", lambda event: runtime.check_status(runtime.eventQuery(event)), pointer
+    )
     _connect("cudaEventSynchronize", runtime.eventSynchronize, pointer)
 
 

@@ -13,7 +13,7 @@ from tests.support.cuda_simulator.memory import PINNED, Memory
 from tests.support.cuda_simulator.schedule import Queue, Schedule
 
 DEVICES = 2
-INVALID_DEVICE, INVALID_HANDLE, NOT_READY, PEER_ACCESS_ALREADY_ENABLED = 101, 400, 600, 704
+INVALID_DEVICE, NOT_READY, PEER_ACCESS_ALREADY_ENABLED = 101, 600, 704
 FIRST_CONTEXT = 0xC000
 
 
@@ -238,8 +238,9 @@ class Driver:
         self._runtime = runtime
 
     def streamGetCtx(self, stream):
-        if stream not in self._runtime.streams:
-            raise self.CUDADriverError(INVALID_HANDLE)
+        require(
+            stream in self._runtime.streams, f"the driver would crash on the stream {stream:#x}"
+        )
         return FIRST_CONTEXT + self._runtime.streams[stream].device
 
     def ctxGetCurrent(self):

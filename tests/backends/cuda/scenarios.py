@@ -1,0 +1,338 @@
+"""Programs that go wrong if some wait is missing. test_waits.py removes the waits one by one.
+
+Each puts slow work in front of ours, so that whatever does not wait gets ahead. To see that a call
+was complete on return, they look at its memory by address, behind the library's back.
+"""
+
+import contextlib
+import ctypes
+import functools
+import tempfile
+import weakref
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import storage_core as sc
+from storage_core.builtin.plain import PlainBackend
+from storage_core.memory.place import SLOTS
+from tests.backends.cuda import foreign
+from tests.support import plugins
+from tests.support.cuda_simulator import ON_GPU, need_simulator
+
+N, MIB = 1024, 2**20
+OLD, NEW = 1, 7
+
+SCENARIOS = []
+
+
+def scenario(function):
+    SCENARIOS.append(function)
+    return function
+
+
+def resident(value, nbytes=N):
+    storage = sc.full(nbytes, value, "uint8", "cuda")
+    sc.synchronize("cuda")
+    return storage
+
+
+def pinned(value):
+    return sc.full(N, value, "uint8", pinned_for="cuda")
+
+
+def values(storage):
+    return set(storage.tolist())
+
+
+@contextlib.contextmanager
+def slow_stream():
+    with sc.stream("cuda") as stream:
+        foreign.delay(stream.native)
+        yield stream
+
+
+def being_filled():
+    """Return device memory that holds OLD until a slow stream has written NEW."""
+    storage = resident(OLD)
+    with slow_stream():
+        storage.fill(NEW)
+    return storage
+
+
+def being_downloaded():
+    """Return pinned memory that holds OLD until a slow download has written NEW."""
+    source, target = resident(NEW), pinned(OLD)
+    with slow_stream():
+        target.copy_from(source, non_blocking=True)
+    return target
+
+
+def spy_on(storage):
+    """Return a function that reads the byte values of `storage` without waiting for our work."""
+    if storage.is_cpu:
+        address = storage.numpy().ctypes.data
+        return lambda: set(ctypes.string_at(address, N))
+    address, stream = foreign.address_of(storage), foreign.new_stream()
+    return lambda: foreign.read(address, N, stream)
+
+
+@functools.cache
+def host_visible_device():
+    """Open a device of another backend, whose memory the host can address."""
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as monkeypatch:
+        device = f"{plugins.install(PlainBackend, Path(folder), monkeypatch)}:0"
+        sc.memory_stats(device)
+    return device
+
+
+# Between streams
+
+
+@scenario
+def a_read_follows_a_write():
+    assert values(being_filled().clone()) == {NEW}
+
+
+@scenario
+def a_write_follows_a_read():
+    storage = resident(OLD)
+    with slow_stream():
+        clone = storage.clone()
+    storage.fill(NEW)
+    assert (values(storage), values(clone)) == ({NEW}, {OLD})
+
+
+@scenario
+def our_work_follows_a_users_kernel():
+    storage = resident(OLD)
+    with sc.stream("cuda"), storage.native(write=True) as view:
+        foreign.set_slowly(view.buffer, N, NEW, view.stream)
+    assert values(storage) == {NEW}
+
+
+@scenario
+def a_users_kernel_follows_our_work():
+    with being_filled().native(write=False) as view:
+        assert foreign.read(view.buffer, N, view.stream) == {NEW}
+
+
+@scenario
+def synchronize_waits_for_the_stream_or_the_device():
+    for finish in (sc.Stream.synchronize, lambda stream: sc.synchronize(stream.device)):
+        storage = resident(OLD)
+        look = spy_on(storage)
+        with slow_stream() as stream:
+            storage.fill(NEW)
+        finish(stream)
+        assert look() == {NEW}
+
+
+# With the host
+
+
+def copy_is_complete_on_return(target, source):
+    look = spy_on(target)
+    with slow_stream():
+        target.copy_from(source)
+    assert look() == {NEW}
+
+
+@scenario
+def a_blocking_copy_is_complete_on_return():
+    for make in (pinned, lambda value: sc.full(N, value, "uint8")):
+        copy_is_complete_on_return(resident(OLD), make(NEW))
+        copy_is_complete_on_return(make(OLD), resident(NEW))
+
+
+@scenario
+def the_target_of_a_download_is_read_after_it():
+    assert set(being_downloaded().numpy()) == {NEW}
+
+
+@scenario
+def a_download_into_exported_memory_is_complete_on_return():
+    source, target = resident(NEW), pinned(OLD)
+    array = target.numpy()
+    with slow_stream():
+        target.copy_from(source, non_blocking=True)
+    assert set(array) == {NEW}
+
+
+@scenario
+def an_upload_ends_if_its_source_is_exported_as_it_starts():
+    from storage_core_cuda.memory import CudaHandle
+
+    source, target, arrays, write = pinned(OLD), resident(0), [], CudaHandle.write
+
+    def write_as_another_thread_exports(*arguments):
+        arrays.append(source.numpy())
+        write(*arguments)
+
+    with slow_stream(), mock.patch.object(CudaHandle, "write", write_as_another_thread_exports):
+        target.copy_from(source, non_blocking=True)
+    arrays[0][:] = NEW
+    assert values(target) == {OLD}
+
+
+@scenario
+def an_overlapping_host_copy_follows_a_download_into_either_end():
+    for window, expected in ((slice(0, 1), [NEW, NEW, OLD]), (slice(2, 3), [OLD, OLD, OLD])):
+        source, host = resident(NEW, 1), pinned(OLD)[:3]
+        with slow_stream():
+            host[window].copy_from(source, non_blocking=True)
+        host[1:].copy_from(host[:2])
+        assert host.tolist() == expected
+
+
+@scenario
+def a_download_that_failed_is_never_read_as_if_it_had_not():
+    simulator, target = need_simulator(), being_downloaded()
+    for _ in range(2):
+        with simulator.failing(only="eventSynchronize"), pytest.raises(sc.BackendError):
+            target.tolist()
+
+
+# With other libraries
+
+
+@scenario
+def a_dlpack_consumer_follows_our_work():
+    storage, consumer = resident(OLD), foreign.new_stream()
+    address = foreign.address_of(storage)
+    with slow_stream():
+        storage.fill(NEW)
+    storage.__dlpack__(stream=consumer.ptr)
+    assert foreign.read(address, N, consumer) == {NEW}
+
+
+@scenario
+def the_stream_in_our_array_interface_follows_our_work():
+    storage = being_filled()
+    address, _ = storage.__cuda_array_interface__["data"]
+    assert foreign.read(address, N, foreign.seam.load().Stream.null) == {NEW}
+
+
+@scenario
+def an_import_follows_its_producer():
+    for take in (
+        lambda buffer, stream: sc.asstorage(foreign.Array(buffer, stream=stream.ptr)),
+        lambda buffer, stream: sc.from_native(buffer.address, N, "uint8", "cuda", stream=stream),
+    ):
+        buffer, producer = foreign.Buffer(N, OLD), foreign.new_stream()
+        foreign.set_slowly(buffer.address, N, NEW, producer)
+        assert values(take(buffer, producer)) == {NEW}
+
+
+@scenario
+def foreign_memory_outlives_our_work_on_it():
+    buffer = foreign.Buffer(N, OLD)
+    owner, storage = weakref.ref(buffer), sc.asstorage(foreign.Array(buffer))
+    with slow_stream():
+        clone = storage.clone()
+    del buffer, storage
+    assert owner()
+    assert values(clone) == {OLD}
+
+
+# Blocks that were dropped
+
+
+@scenario
+def a_block_is_not_reused_while_a_read_is_pending():
+    storage = resident(OLD)
+    address = foreign.address_of(storage)
+    with slow_stream():
+        clone = storage.clone()
+    del storage
+    fresh = sc.full(N, NEW, "uint8", "cuda")
+    # The values alone cannot tell: work on a block also follows that of its last owner.
+    assert ON_GPU or foreign.address_of(fresh) != address
+    assert (values(fresh), values(clone)) == ({NEW}, {OLD})
+
+
+@scenario
+def an_exported_block_is_not_reused_under_its_consumers_kernel():
+    storage, consumer, copy = resident(OLD), foreign.new_stream(), foreign.Buffer(N)
+    address = foreign.address_of(storage)
+    assert values(storage) == {OLD}
+    storage.__dlpack__(stream=consumer.ptr)
+    foreign.delay(consumer)
+    copy.copy_from(address, consumer)
+    del storage
+    assert values(sc.full(N, NEW, "uint8", "cuda")) == {NEW}
+    assert foreign.read(copy.address, N, consumer) == {OLD}
+
+
+@scenario
+def exported_blocks_do_not_pile_up():
+    sc.reset_peak("cuda")
+    size = sc.memory_stats("cuda").allocated_bytes + N
+    for _ in range(12):
+        sc.empty(size, "uint8", "cuda").__dlpack__()
+    stats = sc.memory_stats("cuda")
+    assert stats.cached_bytes <= 3 * stats.peak_bytes
+
+
+@scenario
+def empty_cache_frees_a_block_after_its_work():
+    being_filled()
+    sc.empty_cache("cuda")
+    assert sc.memory_stats("cuda").cached_bytes == 0
+
+
+def busy_block_stays_cached(size):
+    need_simulator()  # On a GPU the work may have ended by the time we look.
+    with slow_stream():
+        sc.empty(size, "uint8", "cuda")[:N].fill(NEW)
+    sc.reset_peak("cuda")
+    assert sc.memory_stats("cuda").cached_bytes >= size
+
+
+@scenario
+def a_cache_beyond_its_bound_keeps_a_block_that_has_work():
+    busy_block_stays_cached(sc.memory_stats("cuda").allocated_bytes + N)
+
+
+# The slower ones
+
+
+@scenario
+def a_copy_with_another_backend_is_complete_on_return():
+    near = sc.full(N, NEW, "uint8", host_visible_device())
+    copy_is_complete_on_return(resident(OLD), near)
+    near.fill(OLD)
+    source = resident(NEW)
+    with near.native(write=False) as view:
+        memory = view.buffer
+    with slow_stream():
+        near.copy_from(source)
+    assert set(bytes(memory)[:N]) == {NEW}
+
+
+@scenario
+def a_staged_upload_is_complete_on_return():
+    source, stream = np.full(N, NEW, np.uint8), foreign.new_stream()
+    sc.asstorage(source - 1, device="cuda", pinned=True)  # Pinning a slot may wait for the device.
+    with slow_stream():
+        storage = sc.asstorage(source, device="cuda", pinned=True)
+        assert foreign.read(foreign.address_of(storage), N, stream) == {NEW}
+
+
+@scenario
+def staging_stays_bounded_while_uploads_outrun_the_device():
+    source, target = np.empty(N, np.uint8), resident(OLD)
+    before = sc.memory_stats("cuda").pinned_bytes
+    with slow_stream():
+        for value in range(SLOTS + 2):
+            source[:] = value
+            target.copy_from(source, non_blocking=True)
+    assert sc.memory_stats("cuda").pinned_bytes - before <= 64 * MIB
+    assert values(target) == {SLOTS + 1}
+
+
+@scenario
+def a_block_too_large_to_cache_is_kept_while_it_has_work():
+    busy_block_stays_cached(foreign.runtime().getDeviceProperties(0)["totalGlobalMem"] // 7)

@@ -1,0 +1,68 @@
+"""The scenarios pass, and on the simulator one of them fails without any single wait.
+
+The waits are found in the source, so a new one fails here until a scenario needs it.
+"""
+
+import pytest
+
+import storage_core as sc
+from tests.backends.cuda import foreign
+from tests.backends.cuda.mutants import mutants_of
+from tests.backends.cuda.scenarios import SCENARIOS
+from tests.support.cuda_simulator import Violation
+
+MODULES = [
+    "storage_core.access",
+    "storage_core.streams",
+    "storage_core.interop.addresses",
+    "storage_core.interop.exports",
+    "storage_core.memory.ordering",
+    "storage_core.memory.pool",
+    "storage_core.memory.staging",
+    "storage_core.transfer.routes",
+    "storage_core_cuda.streams",
+]
+MUTANTS = [mutant for module in MODULES for mutant in mutants_of(module)]
+
+
+@pytest.mark.usefixtures("cuda")
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_scenario(scenario):
+    scenario()
+
+
+def test_waits_are_found_in_every_module():
+    assert {mutant.module for mutant in MUTANTS} == set(MODULES)
+
+
+# Without its wait, a foreign buffer may be freed too early, which raises in its finalizer.
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.usefixtures("simulator")
+@pytest.mark.parametrize("mutant", MUTANTS, ids=str)
+def test_removing_a_wait_fails_a_scenario(mutant):
+    for scenario in SCENARIOS:
+        with mutant.applied():
+            failed = fails(scenario)
+        start_afresh()
+        if failed:
+            scenario()  # The missing wait is to blame, and nothing that an earlier test left.
+            return
+    pytest.fail(f"no scenario needs {mutant}")
+
+
+def fails(scenario):
+    try:
+        scenario()
+    except (AssertionError, pytest.fail.Exception):
+        return True
+    except sc.BackendError as error:
+        if not isinstance(error.__cause__, Violation):
+            raise
+    return bool(Violation.seen)
+
+
+def start_afresh():
+    foreign.runtime().deviceSynchronize()
+    sc.synchronize("cuda")
+    sc.empty_cache("cuda")
+    Violation.seen.clear()
