@@ -32,7 +32,7 @@ def run(
     """Call `function(*arguments, stream)` in order with other work, and say if it took the job."""
     queue = engine.queue()
     if target.allocation.block.marks:
-        follow(queue, target, write=True)
+        follow(queue, target, write=True, replace=True)
     if source is not None and source.allocation.block.marks:
         follow(queue, source, write=False)
     if queue is None:
@@ -49,8 +49,11 @@ def run(
     return fence is not None
 
 
-def follow(queue: Queue | None, span: Span, *, write: bool) -> None:
-    """Hold `queue`, or with None the host, back until the conflicting work on `span` has ended."""
+def follow(queue: Queue | None, span: Span, *, write: bool, replace: bool = False) -> None:
+    """Hold `queue`, or with None the host, back until the conflicting work on `span` has ended.
+
+    This raises if work that wrote those bytes failed, unless the caller will `replace` them all.
+    """
     block, start, end = span.allocation.block, span.start, span.start + span.nbytes
     if not block.marks or not span.nbytes:
         return
@@ -59,7 +62,7 @@ def follow(queue: Queue | None, span: Span, *, write: bool) -> None:
             continue
         fence = earlier.fence
         if fence.is_known_done():
-            if fence.suspect and not write:
+            if fence.suspect and earlier.write and not replace:
                 fence.confirm()
         elif queue is None or fence.engine.backend is not queue.engine.backend or not fence.event:
             fence.wait()
@@ -67,7 +70,7 @@ def follow(queue: Queue | None, span: Span, *, write: bool) -> None:
             queue.engine.call(queue.stream.wait, fence.event)
 
     def is_spent(old: Mark) -> bool:
-        overwritten = write and start <= old.start and old.end <= end
+        overwritten = replace and start <= old.start and old.end <= end
         return old.fence.ended and (overwritten or not (old.fence.suspect and old.write))
 
     with _lock:

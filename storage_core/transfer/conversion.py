@@ -57,7 +57,7 @@ def _convert_in_place(target: Span, dtype: DType, source: Span, source_dtype: DT
         return True
     if place.host_memory is None:
         return False
-    ordering.follow(None, target, write=True)
+    ordering.follow(None, target, write=True, replace=True)
     ordering.follow(None, source, write=False)
     with np.errstate(all="ignore"):
         np.copyto(as_array(target, dtype), as_array(source, source_dtype), casting="unsafe")

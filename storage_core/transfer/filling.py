@@ -34,7 +34,7 @@ def repeat(target: Span, pattern: bytes) -> None:
 
 
 def _repeat_on_host(target: Span, pattern: bytes) -> None:
-    ordering.follow(None, target, write=True)
+    ordering.follow(None, target, write=True, replace=True)
     words = np.frombuffer(pattern, f"u{min(len(pattern), 8)}")
     array = as_array(target, words.dtype)
     for position, word in enumerate(words):

@@ -61,7 +61,7 @@ def _within_device(place: Place, target: Span, source: Span) -> None:
         copy_disjoint(target, source)
     elif distance and place.is_host:
         to, origin = (span.allocation.address() + span.start for span in (target, source))
-        ordering.follow(None, target, write=True)
+        ordering.follow(None, target, write=True, replace=True)
         ordering.follow(None, source, write=False)
         ctypes.memmove(to, origin, source.nbytes)
     elif distance:
@@ -133,7 +133,7 @@ def _between_devices(target: Span, source: Span) -> None:
         for offset in range(0, source.nbytes, SLOT_BYTES):
             part = source.part(offset, SLOT_BYTES)
             with staging.slot(stager, part.nbytes) as slot:
-                download(slot, part, wait=True)
+                download(slot, part, wait=False)
                 upload(target.part(offset, SLOT_BYTES), slot, wait=False)
 
 
