@@ -10,6 +10,7 @@ from pathlib import Path
 from string import Template
 
 from storage_core.errors import InvalidArgumentError
+from storage_core.registry import plugins
 
 _TEMPLATES = Path(__file__).with_name("templates")
 
@@ -46,17 +47,13 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _check_kind(kind: str) -> None:
-    from importlib_metadata import entry_points
-
     if not _KIND.fullmatch(kind):
         raise InvalidArgumentError(
             f"{kind!r} cannot name a kind of device. Start with a letter, and use lower-case "
             "letters, digits and inner underscores, as in 'my_npu'."
         )
-    owners = {
-        point.name.lower(): point.dist.name if point.dist else point.value
-        for point in entry_points(group="storage_core.backends")
-    } | dict.fromkeys(_OWN_KINDS, "storage-core")
+    owners = {name: claims[0].distribution() for name, claims in plugins.installed().items()}
+    owners |= dict.fromkeys(_OWN_KINDS, "storage-core")
     if kind in owners:
         raise InvalidArgumentError(
             f"The kind {kind!r} is taken by {owners[kind]}. Choose another name."

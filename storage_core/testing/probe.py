@@ -43,7 +43,7 @@ class Probe:
         return min(nbytes, (info.max_allocation or 2**62) // 2, (info.total_bytes or 2**62) // 8)
 
     def allocate(self, nbytes: int) -> StorageHandle:
-        block = self.driver.backend.allocate(self.index, nbytes)
+        block = self.driver.allocate(nbytes)
         self._blocks.append(block)
         return block
 

@@ -16,15 +16,21 @@ class Bare(right.Backend):
     def capability(self, index, protocol):
         return self.capabilities() if protocol.__name__ == "Fill" else None
 
+class Unreadable(right.Backend):
+    handle = type("Handle", (), {k: v for k, v in vars(right.Handle).items() if k != "read"})
+
 Overrunning = wrong.FAULTS["fill_overruns"].backend
 """
 
 
 @pytest.fixture
 def check(tmp_path):
-    """Give a function that runs the command in `tmp_path`, with the kinds `bare` and `overrun`."""
+    """Give a function that runs the command in `tmp_path`, where `PLUGIN` is installed."""
     (tmp_path / "plugin.py").write_text(PLUGIN)
-    entry_points = "[storage_core.backends]\nbare = plugin:Bare\noverrun = plugin:Overrunning\n"
+    entry_points = (
+        "[storage_core.backends]\n"
+        "bare = plugin:Bare\nunreadable = plugin:Unreadable\noverrun = plugin:Overrunning\n"
+    )
     plugins.write_distribution(tmp_path, "storage-core-mine", entry_points)
 
     def run(device, *, before="", **env):
@@ -68,6 +74,12 @@ def test_a_wrong_backend_exits_with_1_and_names_the_rule(check):
     assert result.returncode == 1
     _, summary = result.stdout.split("overrun:0 FAILS the conformance suite.\n")
     assert "Broken rule: fill changes nothing outside its range" in summary.splitlines()[0]
+
+
+def test_a_missing_method_is_named_with_its_distribution(check):
+    result = check("unreadable:0")
+    assert result.returncode == 1
+    assert "storage-core-mine is incomplete: Handle lacks read" in result.stdout.splitlines()[-1]
 
 
 @pytest.mark.parametrize(

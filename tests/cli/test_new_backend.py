@@ -106,6 +106,12 @@ def test_an_installed_kind_is_taken(tmp_path, monkeypatch, capsys):
     assert not (tmp_path / "out").exists()
 
 
+def test_a_strangers_malformed_entry_points_do_not_stop_it(tmp_path, monkeypatch):
+    plugins.write_distribution(tmp_path / "site", "stranger", "[console_scripts]\nno equals sign\n")
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    assert generate("npu", tmp_path / "out") == 0
+
+
 def test_an_existing_folder_is_left_alone(tmp_path, capsys):
     readme = tmp_path / "storage-core-npu" / "README.md"
     readme.parent.mkdir()

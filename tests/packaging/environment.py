@@ -33,6 +33,9 @@ class Environment:
         self.variables = {**os.environ, "PIP_CACHE_DIR": str(folder / "pip-cache")}
         self.variables.pop("PYTHONPATH", None)
         venv.create(folder / "venv", symlinks=True, with_pip=True)
+        # With the machine's OpenCL drivers hidden, a device can only come from what was installed.
+        (folder / "no-drivers").mkdir()
+        self.variables["OCL_ICD_VENDORS"] = str(folder / "no-drivers")
 
     def run(self, tool, *arguments):
         return run(self.tools / tool, *arguments, cwd=self.folder, env=self.variables)
