@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable
 from typing import Any
@@ -14,11 +15,11 @@ from storage_core.sizes import as_integer
 def as_axes(values: Any, what: str) -> Axes:
     """Read one integer for each axis. A lone integer stands for a single axis."""
     try:
-        items = tuple(values)
+        items = tuple(itertools.islice(values, MAX_AXES + 1))
     except TypeError:
         items = (values,)
     if len(items) > MAX_AXES:
-        raise InvalidArgumentError(f"{what} has {len(items)} axes; the most is {MAX_AXES}.")
+        raise InvalidArgumentError(f"There can be at most {MAX_AXES} axes, and {what} has more.")
     return tuple(as_integer(item, f"Each item of {what}") for item in items)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -125,6 +125,12 @@ class Tensor(Movable):
         """Return a view, by NumPy's basic indexing: integers, slices, None and `...`."""
         offset, shape, strides = indexing.select(self._shape, self._strides, key)
         return self._viewed(shape, strides, offset)
+
+    def __iter__(self) -> Iterator[Tensor]:
+        # Left to `__getitem__`, a Tensor with no axes would seem to be empty.
+        if not self._shape:
+            raise InvalidArgumentError("A Tensor with no axes has no rows. Use to_numpy().")
+        return map(self.__getitem__, range(self._shape[0]))
 
     def permute(self, *axes: int | Iterable[int]) -> Tensor:
         """Return a view whose axis `i` is this one's axis `axes[i]`."""

@@ -13,12 +13,13 @@ import numpy as np
 
 from storage_core import dtypes, layout
 from storage_core.dtypes import DType, NDArray
-from storage_core.errors import InvalidArgumentError, OutOfBoundsError
+from storage_core.errors import InvalidArgumentError, OutOfBoundsError, OutOfMemoryError
 from storage_core.interop import exports
 from storage_core.layout import Axes
-from storage_core.memory.allocation import Allocation, wrap_foreign
+from storage_core.memory.allocation import wrap_foreign
 from storage_core.memory.place import Place, host
 from storage_core.memory.region import Region
+from storage_core.sizes import format_bytes
 
 
 class Foreign(NamedTuple):
@@ -70,12 +71,15 @@ def admit(foreign: Foreign) -> Source:
     nbytes = first + high - 1 + itemsize
     too_large = max(nbytes, math.prod(shape) * itemsize) > sys.maxsize
     if too_large or (address is not None and not 0 < address <= 2**64 - nbytes):
-        raise OutOfBoundsError(f"Shape {shape} with strides {strides} lies outside all memory.")
+        where = "" if address is None else f" at address {address + first:#x}"
+        raise OutOfBoundsError(
+            f"Shape {shape} with byte strides {strides}{where} lies outside all memory."
+        )
 
     obstacle = _obstacle(place, raw_dtype, strides, first, address or 0)
     steps = tuple(stride // itemsize for stride in strides)
     if address is not None and obstacle is None:
-        ours = _recognise(place, address, nbytes, owner)
+        ours = exports.recall(place, address, nbytes, owner)
         if ours is not None and (address - ours[1]) % itemsize == 0:
             start = address - ours[1] + first
             return Source(Region(ours[0], start, dtype, shape, steps, readonly or ours[2]))
@@ -93,12 +97,23 @@ def admit(foreign: Foreign) -> Source:
     if not place.is_host:
         raise InvalidArgumentError(f"The memory on {place.device} cannot be used: {obstacle}.")
     misfit = np.ndarray(shape, raw_dtype, allocation.memory(), first, strides)
-    return Source(admit_array(misfit.astype(dtype, order="C")).region, obstacle)
+    repaired = new_array(shape, dtype)
+    repaired[...] = misfit
+    return Source(admit_array(repaired).region, obstacle)
 
 
 def admit_array(array: NDArray) -> Source:
     address, readonly = array.ctypes.data, not array.flags.writeable
     return admit(Foreign(host(), address, array.dtype, array.shape, array.strides, readonly, array))
+
+
+def new_array(shape: Axes, dtype: DType) -> NDArray:
+    """Allocate an array that belongs to NumPy and to no pool."""
+    try:
+        return np.empty(shape, dtype)
+    except MemoryError as error:
+        size = format_bytes(math.prod(shape) * dtype.itemsize)
+        raise OutOfMemoryError(f"The host has no room for a copy of {size}.") from error
 
 
 def alignment_of(dtype: DType, place: Place) -> int:
@@ -114,17 +129,6 @@ def _obstacle(place: Place, dtype: DType, strides: Axes, first: int, base: int) 
     if base % alignment_of(dtype, place):
         return f"it is not aligned for {dtype}"
     return None
-
-
-def _recognise(
-    place: Place, address: int, nbytes: int, owner: object
-) -> tuple[Allocation, int, bool] | None:
-    allocation = exports.allocation_behind(owner)
-    if allocation is not None and allocation.place is place:
-        start = allocation.address()
-        if start <= address and address + nbytes <= start + allocation.block.size:
-            return allocation, start, False
-    return exports.recall(place, address, nbytes)
 
 
 def _host_bytes(

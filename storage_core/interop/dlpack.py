@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any
 
 from storage_core import layout, transfer
@@ -16,8 +17,12 @@ from storage_core.interop.admission import Foreign, Source, admit
 from storage_core.memory.engine import Queue
 from storage_core.memory.place import Place, host
 from storage_core.memory.region import Region
+from storage_core.sizes import as_integer
 
 _NO_ORDERING = -1
+# torch can hold a change of sign as a flag, which DLPack lacks. It exports a negated view as if
+# the flag were not set.
+_LAZY_SIGNS = (("is_neg", "resolve_neg"), ("is_conj", "resolve_conj"))
 
 
 def export(
@@ -30,6 +35,8 @@ def export(
     region.require_values()
     origin = region.allocation.place
     place = _destination(origin, dl_device)
+    versioned = max_version is not None and _pair(max_version, "max_version")[0] >= 1
+    stream = None if stream is None else as_integer(stream, "stream")
     consumer = None
     if place.is_host and stream not in (None, _NO_ORDERING):
         raise InvalidArgumentError(f"Host memory has no streams: pass None, not {stream!r}.")
@@ -38,7 +45,6 @@ def export(
     if not place.is_host and stream != _NO_ORDERING:
         consumer = addresses.numbered_queue(place, stream)
 
-    versioned = max_version is not None and max_version[0] >= 1
     obstacle = _obstacle(region, place, versioned)
     if obstacle and copy is not None and not copy:
         raise CopyRequiredError(
@@ -56,14 +62,25 @@ def export(
         raise
 
 
+def _pair(value: Any, what: str) -> tuple[int, int]:
+    try:
+        first, second = map(operator.index, value)
+    except (TypeError, ValueError):
+        raise InvalidArgumentError(f"{what} must be two integers, not {value!r}.") from None
+    return first, second
+
+
 def _destination(origin: Place, dl_device: tuple[int, int] | None) -> Place:
-    if dl_device is None or tuple(dl_device) == addresses.dl_device(origin):
+    if dl_device is None:
         return origin
-    if tuple(dl_device) == capsules.CPU:
+    wanted = _pair(dl_device, "dl_device")
+    if wanted == addresses.dl_device(origin):
+        return origin
+    if wanted == capsules.CPU:
         return host()
     raise CopyRequiredError(
         f"Memory on {origin.device} is exported there or to the host, not to DLPack device "
-        f"{dl_device}. Move it with to() first."
+        f"{wanted}. Move it with to() first."
     )
 
 
@@ -98,9 +115,13 @@ def _capsule(region: Region, consumer: Queue | None, *, versioned: bool, copied:
 
 def borrow(producer: Any, *, share: bool, to_host: bool) -> Source:
     """Import another library's array. With `share`, the producer may not copy either."""
+    for pending, resolve in _LAZY_SIGNS:
+        if hasattr(producer, resolve) and _ask(producer, pending):
+            resolved = borrow(_ask(producer, resolve), share=False, to_host=to_host)
+            return Source(resolved.region, f"its signs are not in memory until {resolve}()")
     options: dict[str, object] = {"copy": False} if share else {}
     try:
-        place = addresses.place_of(_ask(producer, "__dlpack_device__"))
+        place = addresses.place_of(_pair(_ask(producer, "__dlpack_device__"), "A DLPack device"))
     except DeviceUnavailableError:
         if not to_host:
             raise
@@ -110,7 +131,8 @@ def borrow(producer: Any, *, share: bool, to_host: bool) -> Source:
     try:
         capsule = _ask(producer, "__dlpack__", max_version=capsules.VERSION, **options, **stream)
     except StorageError as error:
-        if not isinstance(error.__cause__, TypeError):
+        # A subclass, such as Arrow's, is about the data and not about the keywords.
+        if type(error.__cause__) is not TypeError:
             raise
         capsule = _ask(producer, "__dlpack__", **stream)  # It predates the newer keywords.
 

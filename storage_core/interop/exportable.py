@@ -9,12 +9,11 @@ import numpy as np
 
 from storage_core import dtypes, transfer
 from storage_core.dtypes import DTypeLike, NDArray
-from storage_core.errors import CopyRequiredError, DTypeMismatchError, OutOfMemoryError
+from storage_core.errors import CopyRequiredError, DTypeMismatchError
 from storage_core.interop import addresses, cuda_array, dlpack, exports
-from storage_core.interop.admission import admit_array
+from storage_core.interop.admission import admit_array, new_array
 from storage_core.memory.guards import Claim
 from storage_core.memory.region import Region
-from storage_core.sizes import format_bytes
 
 _WANTS_FORMAT = 4  # PyBUF_FORMAT
 
@@ -47,11 +46,7 @@ class Exportable:
         """Return an independent copy on the host, from any device."""
         region = self._region()
         region.require_values()
-        try:
-            array = np.empty(region.shape, region.dtype)
-        except MemoryError as error:
-            size = format_bytes(region.size * region.dtype.itemsize)
-            raise OutOfMemoryError(f"The host has no room for a copy of {size}.") from error
+        array = new_array(region.shape, region.dtype)
         transfer.assign(admit_array(array).region.extent(), region.dtype, region)
         return array
 

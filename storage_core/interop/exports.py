@@ -57,13 +57,11 @@ def to_array(region: Region) -> NDArray:
     return array.view(region.dtype) if is_extended(region.dtype) else array
 
 
-def allocation_behind(array: object) -> Allocation | None:
-    """Return the allocation that an array from `to_array`, or any view of it, keeps alive."""
-    while isinstance(array, np.ndarray | memoryview):
-        array = array.base if isinstance(array, np.ndarray) else array.obj
-    if isinstance(array, Lender) and isinstance(array.kept[0], Allocation):
-        return array.kept[0]
-    return None
+def _root(owner: object) -> object:
+    """Follow views down to what holds their memory: None if an array allocated it."""
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+    return owner
 
 
 class _Index:
@@ -103,16 +101,27 @@ _lock = threading.RLock()
 def remember(region: Region, address: int) -> None:
     """Note that the allocation of `region`, which starts at `address`, has been exported."""
     allocation = region.allocation
-    if allocation.block.size:
-        with _lock:
-            if allocation.place not in _indexes:
-                _indexes[allocation.place] = _Index()
-            readonly = region.readonly and allocation.block.foreign
-            _indexes[allocation.place].add(address, allocation, readonly)
+    place, block = allocation.place, allocation.block
+    # Adopted without an owner, device memory could not keep itself alive for a later import.
+    if not block.size or (block.foreign and not place.is_host and block.owner[0] is None):
+        return
+    with _lock:
+        if place not in _indexes:
+            _indexes[place] = _Index()
+        _indexes[place].add(address, allocation, region.readonly and block.foreign)
 
 
-def recall(place: Place, address: int, nbytes: int) -> tuple[Allocation, int, bool] | None:
+def recall(
+    place: Place, address: int, nbytes: int, owner: object
+) -> tuple[Allocation, int, bool] | None:
     """Return the exported allocation that holds a range, its address, and if it is read-only."""
+    root = _root(owner)
+    if root is None or isinstance(root, bytes | bytearray):
+        return None  # This is the original, whatever we have made of it before.
+    if isinstance(root, Lender) and isinstance(allocation := root.kept[0], Allocation):
+        start = allocation.address()
+        if start <= address and address + nbytes <= start + allocation.block.size:
+            return allocation, start, False
     with _lock:
         return _indexes[place].find(address, nbytes) if place in _indexes else None
 

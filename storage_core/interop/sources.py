@@ -9,7 +9,12 @@ import numpy as np
 
 from storage_core import dtypes
 from storage_core.dtypes import DType, NDArray
-from storage_core.errors import InvalidArgumentError, UnsupportedDTypeError
+from storage_core.errors import (
+    InvalidArgumentError,
+    OutOfMemoryError,
+    StorageError,
+    UnsupportedDTypeError,
+)
 from storage_core.interop import cuda_array, dlpack
 from storage_core.interop.admission import Source, admit_array
 from storage_core.interop.exportable import Exportable
@@ -44,8 +49,9 @@ def borrow(
         array = np.asarray(memoryview(data))
     except TypeError:
         raise UnsupportedDTypeError(
-            f"A {type(data).__name__} is not data. Pass a list, an array, or an object with DLPack, "
-            "the CUDA array interface or the buffer protocol. A native buffer needs from_native()."
+            f"A {type(data).__name__} is not data. Pass a list, a NumPy array, or an object with "
+            "DLPack, the CUDA array interface or the buffer protocol. "
+            "A native buffer needs from_native()."
         ) from None
     except (ValueError, BufferError) as error:
         raise InvalidArgumentError(f"The {type(data).__name__} has no buffer: {error}") from error
@@ -67,6 +73,11 @@ def _from_numbers(data: Any, dtype: DType | None) -> NDArray:
                 # From Python numbers NumPy checks the range, where `astype` would wrap around.
                 return np.array(data, dtype)
             return (array.astype(float) if huge else array).astype(dtype)
-    except (ValueError, OverflowError) as error:
+    except StorageError:
+        raise
+    except MemoryError as error:
+        raise OutOfMemoryError(f"The host has no room for these values: {error!r}.") from error
+    except (ValueError, OverflowError, TypeError, RuntimeError) as error:
+        # The last two come from other libraries' arrays inside the list.
         what = "an array" if dtype is None else dtype
         raise InvalidArgumentError(f"The values cannot become {what}: {error}") from error

@@ -15,8 +15,8 @@ from storage_core.transfer.conversion import convert
 from storage_core.transfer.routes import Mode
 
 _PIECE_BYTES = 2 * SLOT_BYTES
-# Below this size, one more read costs more than the unwanted bytes in it.
-_SMALL_READ = 1024
+# A gap between elements is downloaded with them if it is smaller than this, to save a read.
+_SMALL_GAP = 256
 
 
 def pack(target: Span, dtype: DType, source: Region, mode: Mode) -> None:
@@ -75,7 +75,7 @@ def _gather_in_place(target: Span, source: Region) -> bool:
 def _fetch(result: NDArray, source: Region) -> None:
     """Download strided elements, halving the widest axis until little lies between them."""
     extent = source.extent()
-    if extent.nbytes <= max(_SMALL_READ, min(2 * result.nbytes, _PIECE_BYTES)):
+    if extent.nbytes <= _PIECE_BYTES and (extent.nbytes <= 2 * result.nbytes or _is_dense(source)):
         with allocate(host(), extent.nbytes) as scratch:
             arrived = Span(scratch, 0, extent.nbytes)
             routes.download(arrived, extent, wait=True)
@@ -86,6 +86,16 @@ def _fetch(result: NDArray, source: Region) -> None:
     middle = shape[axis] // 2
     for first, half in zip((0, middle), np.split(result, [middle], axis), strict=True):
         _fetch(half, source.at(first * strides[axis], half.shape, strides))
+
+
+def _is_dense(source: Region) -> bool:
+    """Say whether only small gaps lie between the elements."""
+    span = 1
+    for step, length in sorted(zip(map(abs, source.strides), source.shape, strict=True)):
+        if length > 1 and (step - span) * source.dtype.itemsize >= _SMALL_GAP:
+            return False
+        span += step * (length - 1)
+    return True
 
 
 def _bits(source: Region) -> DType:
