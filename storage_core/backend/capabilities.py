@@ -10,13 +10,14 @@ from collections.abc import Hashable
 from types import NotImplementedType
 from typing import Any, Protocol
 
+from storage_core.backend.attributes import attribute
 from storage_core.backend.required import StorageHandle, Stream
 
 
 class Runtime(Protocol):
     """Shows users the runtime in which the device's buffers live."""
 
-    @property
+    @attribute
     def context(self) -> object:
         """What `storage_core.runtime(device)` returns."""
 
@@ -53,7 +54,7 @@ class HostMemory(Protocol):
 class PinnedHandle(Protocol):
     """One block of page-locked host memory."""
 
-    @property
+    @attribute
     def view(self) -> memoryview:
         """The bytes: flat, writable and 64-byte aligned."""
 
@@ -64,7 +65,7 @@ class PinnedHandle(Protocol):
 class Pinning(Protocol):
     """Page-locks host memory, for copies that are fast and truly asynchronous."""
 
-    @property
+    @attribute
     def stage_from(self) -> int | None:
         """The size from which pageable memory moves faster through pinned chunks, or None."""
 
@@ -113,7 +114,7 @@ class DLPack(Protocol):
     Devices of DLPack's CUDA type also get the CUDA array interface.
     """
 
-    @property
+    @attribute
     def dl_device(self) -> tuple[int, int]:
         """DLPack's device type and device id."""
 

@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from storage_core.backend.attributes import attribute
+
 API_VERSION = 1
 """The version of the protocol that this module describes."""
 
@@ -47,7 +49,7 @@ class Stream(Protocol):
     The core drops a stream only when it has no further use for it; work may still be queued.
     """
 
-    @property
+    @attribute
     def native(self) -> object:
         """The runtime's own object, which users see as `v.stream` and `Stream.native`."""
 
@@ -82,11 +84,11 @@ class StorageHandle(Protocol):
     implementation can name its own classes.
     """
 
-    @property
+    @attribute
     def nbytes(self) -> int:
         """The size of the allocation: at least what was asked for."""
 
-    @property
+    @attribute
     def native(self) -> object:
         """The runtime's own object, which users see as `v.buffer`."""
 
@@ -112,7 +114,7 @@ class Backend(Protocol):
     of that protocol or None. The core asks once for each device and protocol.
     """
 
-    @property
+    @attribute
     def api_version(self) -> int:
         """The protocol version that the backend was written for: 1."""
 
