@@ -27,7 +27,7 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"{kind} ({entry['distribution']})" if entry["available"] else entry["reason"])
         for device in entry["devices"]:
             size = f", {format_bytes(device['total_bytes'])}" if device["total_bytes"] else ""
-            print(f"  {device['device']:<10}{device['name']}{size}")
+            print(f"  {device['device']:<9} {device['name']}{size}")
             if detail := device["reason"] or ", ".join(device["capabilities"]):
                 print(f"  {'':<10}{detail}")
     return 0

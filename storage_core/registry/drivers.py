@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 import os
 from typing import Any
 
 from storage_core import backend as protocols
 from storage_core.backend import API_VERSION, Backend, DeviceInfo, StorageHandle
 from storage_core.device import Device
-from storage_core.errors import DeviceUnavailableError
+from storage_core.errors import DeviceUnavailableError, InvalidArgumentError
 from storage_core.registry.plugins import Plugin
+from storage_core.sizes import as_size
 
 CAPABILITIES: tuple[type, ...] = (
     protocols.Runtime,
@@ -67,6 +69,18 @@ class Driver:
         """Return the device's implementation of a protocol, or None."""
         return self._capabilities[protocol]
 
+    def prove_host(self) -> None:
+        """Raise unless this can serve as cpu, while another backend can still take its place."""
+        self.open()
+        if None in map(self.capability, (protocols.HostMemory, protocols.Adoption)):
+            raise _refusal(self._plugin, "cpu", "lacks HostMemory or Adoption.")
+        try:
+            self.allocate(64).free()
+        except DeviceUnavailableError:
+            raise
+        except Exception as error:
+            raise _refusal(self._plugin, "cpu", f"cannot allocate: {_describe(error)}") from error
+
     def allocate(self, nbytes: int) -> StorageHandle:
         handle = self.backend.allocate(self.device.index, nbytes)
         if not self._handle_checked:
@@ -82,6 +96,13 @@ class Driver:
 
 def load(kind: str, plugin: Plugin) -> Any:
     """Import a plugin and return its backend class."""
+    if not _can_be_named(kind):
+        raise _refusal(
+            plugin,
+            kind,
+            "has a kind that no device can name. Rename its entry point: use a letter, then "
+            "letters, digits, _ or -, and no other spelling of an existing kind.",
+        )
     try:
         return plugin.load()
     except (Exception, SystemExit) as error:
@@ -92,17 +113,16 @@ def start(kind: str, plugin: Plugin, factory: Any) -> list[Driver]:
     """Make the backend, and return a driver for each of its devices."""
     try:
         backend = factory()
-        _require(Backend, backend, plugin, kind)
-        if backend.api_version not in _ACCEPTED_VERSIONS:
+        # The version comes first: a later protocol may have other members.
+        if _has(backend, Backend, "api_version") and backend.api_version not in _ACCEPTED_VERSIONS:
             raise _refusal(
                 plugin,
                 kind,
                 f"has api_version {backend.api_version!r}, and this storage-core accepts up to "
                 f"{API_VERSION}. Install versions that match.",
             )
-        infos = list(backend.devices())
-        if not all(isinstance(info, DeviceInfo) for info in infos):
-            raise _refusal(plugin, kind, "must return DeviceInfo objects from devices().")
+        _require(Backend, backend, plugin, kind)
+        infos = [_checked(info, plugin, kind) for info in backend.devices()]
         drivers = [Driver(plugin, backend, Device(f"{kind}:{n}"), i) for n, i in enumerate(infos)]
     except DeviceUnavailableError:
         raise
@@ -113,9 +133,34 @@ def start(kind: str, plugin: Plugin, factory: Any) -> list[Driver]:
     return drivers
 
 
+def _can_be_named(kind: str) -> bool:
+    try:
+        return Device(kind).kind == kind
+    except InvalidArgumentError:
+        return False
+
+
+def _checked(info: object, plugin: Plugin, kind: str) -> DeviceInfo:
+    """Return `info` with its sizes as Python integers, which neither overflow nor upset JSON."""
+    if not isinstance(info, DeviceInfo):
+        raise _refusal(plugin, kind, "must return DeviceInfo objects from devices().")
+
+    def size(name: str) -> int | None:
+        value = getattr(info, name)
+        return None if value is None else as_size(value, name)
+
+    return DeviceInfo(str(info.name), size("total_bytes"), size("max_allocation"))
+
+
+def _has(implementation: object, protocol: type, name: str) -> bool:
+    # A member inherited from the protocol is an empty body: such a `read` would return garbage.
+    inherited = inspect.getattr_static(implementation, name, None) is vars(protocol)[name]
+    return not inherited and hasattr(implementation, name)
+
+
 def _require(protocol: type, implementation: object, plugin: Plugin, kind: str) -> None:
     members = [name for name in vars(protocol) if not name.startswith("_")]
-    if missing := [name for name in members if not hasattr(implementation, name)]:
+    if missing := [name for name in members if not _has(implementation, protocol, name)]:
         raise _refusal(
             plugin,
             kind,

@@ -9,7 +9,6 @@ import threading
 import warnings
 from dataclasses import dataclass
 
-from storage_core.backend import Adoption, HostMemory
 from storage_core.builtin.meta import MetaBackend
 from storage_core.builtin.plain import PlainBackend
 from storage_core.device import Device
@@ -92,19 +91,11 @@ def _open(kind: str, plugin: Plugin, warning: str | None = None) -> list[Driver]
         if kind not in _opened:
             started = drivers.start(kind, plugin, factory)
             if kind == "cpu":
-                _require_host(started[0])
+                started[0].prove_host()
             _opened[kind] = started
             if warning:
                 warnings.warn(warning, RuntimeWarning, stacklevel=2)
     return _opened[kind]
-
-
-def _require_host(driver: Driver) -> None:
-    driver.open()
-    if None in map(driver.capability, (HostMemory, Adoption)):
-        raise DeviceUnavailableError(
-            f"The cpu backend of {driver.distribution} lacks HostMemory or Adoption."
-        )
 
 
 @after_fork

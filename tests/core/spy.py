@@ -66,7 +66,7 @@ class Spy:
     def _capability(self, index, protocol):
         if protocol not in self._capabilities:
             return None
-        implementation = self._backend.capability(index, protocol)
+        implementation = self._backend.capability(index, protocol) or right.Capabilities()
         implementation.stage_from = self._stage_from
         labels = {backend.Streams: "streams.", backend.Pinning: "pinned."}
         return _Watched(self, implementation, labels.get(protocol, ""))
