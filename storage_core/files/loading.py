@@ -1,6 +1,6 @@
 """`load`: checks the headers, allocates every tensor, and only then reads.
 
-A checkpoint that does not fit therefore fails at once, and meta takes the same blocks as any device.
+So a checkpoint that does not fit fails at once, and meta takes the same blocks as any device.
 """
 
 from __future__ import annotations
@@ -55,7 +55,8 @@ def load(
     if progress is not None and not callable(progress):
         raise InvalidArgumentError(f"progress must be a function or None, not {quoted(progress)}.")
     with open_checkpoint(path, names) as tensors:
-        mapped, copied = [], []
+        mapped: list[Stored] = []
+        copied: list[Stored] = []
         for stored in tensors:
             (mapped if mmap and _is_mappable(stored.entry, place, wanted) else copied).append(
                 stored

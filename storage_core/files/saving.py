@@ -63,7 +63,7 @@ def _region(name: str, data: object) -> Region:
         region.require_values()
         if dtypes.name_of(region.dtype) not in header.CODES:
             raise UnsupportedDTypeError(
-                f"safetensors has no {region.dtype}. Convert it to complex64, or view it as float64."
+                f"safetensors has no {region.dtype}. Convert it to complex64 or view it as float64."
             )
     except StorageError as error:
         error.args = (f"Tensor {quoted(name)} cannot be saved: {error}",)

@@ -18,7 +18,7 @@ from storage_core.transfer import operations
 
 
 class Trace:
-    """The record of one `with` block, which can be read inside it or after. Make one with `trace`."""
+    """The record of one `with` block, to be read inside it or after. Make one with `trace`."""
 
     def __init__(self) -> None:
         self._leases: list[Lease] = []
@@ -76,5 +76,5 @@ class Trace:
 
 
 def trace() -> Trace:
-    """Record allocations and transfers inside `with trace() as t:`, for `t.report()` or `t.save()`."""
+    """Record allocations and copies in `with trace() as t:`, for `t.report()` and `t.save()`."""
     return Trace()
