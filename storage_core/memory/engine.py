@@ -138,6 +138,11 @@ class Queue:
         self.stream = stream
         self.reached = 0
 
+    def settle(self) -> None:
+        """Outwait the queued work while another exception is on its way to the caller."""
+        with suppress(Exception):
+            self.stream.synchronize()
+
 
 class Fence:
     """The end of the work so far on one queue or, with no queue, on the whole device.
@@ -197,8 +202,7 @@ class Fence:
         except (BackendError, OutOfMemoryError):
             # The work may still be running, and its memory is about to count as idle.
             if self.queue is not None:
-                with suppress(Exception):
-                    self.queue.stream.synchronize()
+                self.queue.settle()
             self.suspect = True
             self._end()
             raise

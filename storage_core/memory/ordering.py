@@ -39,13 +39,19 @@ def run(
         return engine.call(function, *arguments, None) is not NotImplemented
     outcome: Any = None
     try:
-        outcome = engine.call(function, *arguments, queue.stream)
-    finally:
-        # A call that failed may have queued part of its work.
-        fence = None if outcome is NotImplemented else mark(queue, target, source)
-    if wait and fence is not None:
-        fence.wait()
-        engine.sweep()
+        try:
+            outcome = engine.call(function, *arguments, queue.stream)
+        finally:
+            # A call that failed may have queued part of its work.
+            fence = None if outcome is NotImplemented else mark(queue, target, source)
+        if wait and fence is not None:
+            fence.wait()
+            engine.sweep()
+    except BaseException:
+        if wait:
+            # A user's array may reach the host end, and no mark holds that back.
+            queue.settle()
+        raise
     return fence is not None
 
 

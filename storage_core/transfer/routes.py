@@ -95,7 +95,8 @@ def _from_host(device: Place, target: Span, source: Span, mode: Mode) -> None:
 
 def _to_host(device: Place, target: Span, source: Span, mode: Mode) -> None:
     if _is_pinned_for(device, target):
-        download(target, source, wait=Mode.NON_BLOCKING not in mode)
+        exported = bool(target.allocation.block.arrays)
+        download(target, source, wait=exported or Mode.NON_BLOCKING not in mode)
         _finish_if_exported(target)
     elif not _wants_staging(device, target, mode):
         download(target, source, wait=True)
