@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import functools
 import importlib
 import inspect
 import types
@@ -32,7 +33,7 @@ class Mutant:
     @contextlib.contextmanager
     def applied(self):
         function = module = importlib.import_module(self.module)
-        tree = ast.parse(inspect.getsource(module))
+        tree = ast.parse(_source(self.module))
         wait = list(ast.walk(dict(_functions(tree))[self.name]))[self.position]
         tree = ast.fix_missing_locations(_Remover(wait).visit(tree))
         code = compile(tree, module.__file__, "exec")
@@ -50,13 +51,19 @@ class Mutant:
 
 
 def mutants_of(module):
-    tree = ast.parse(inspect.getsource(importlib.import_module(module)))
+    tree = ast.parse(_source(module))
     return [
         Mutant(module, name, position, ast.unparse(node))
         for name, function in _functions(tree)
         for position, node in enumerate(ast.walk(function))
         if _without_wait(node)
     ]
+
+
+@functools.cache
+def _source(module):
+    """Read once, so that an edit during the run cannot move the waits."""
+    return inspect.getsource(importlib.import_module(module))
 
 
 class _Remover(ast.NodeTransformer):

@@ -10,7 +10,7 @@ import pytest
 import storage_core as sc
 from storage_core.memory.place import SLOTS
 from tests.backends.cuda import foreign
-from tests.support.cuda_simulator.errors import OUT_OF_MEMORY, UNKNOWN, CudaError
+from tests.support.cuda_simulator.errors import OUT_OF_MEMORY, UNKNOWN
 
 pytestmark = pytest.mark.usefixtures("cuda")
 
@@ -181,9 +181,10 @@ OPERATIONS = {
 @pytest.mark.parametrize("status", [UNKNOWN, OUT_OF_MEMORY], ids=["error", "out of memory"])
 @pytest.mark.parametrize(("device", "operation"), OPERATIONS.values(), ids=OPERATIONS)
 def test_failure_of_each_driver_call_in_turn_is_typed_and_leaks_nothing_while_it_is_held(
-    simulator, device, operation, status
+    cuda, simulator, device, operation, status
 ):
     source = sc.asstorage(VALUES, device=device)
+    causes = cuda.runtime.CUDARuntimeError, cuda.driver.CUDADriverError, MemoryError
     for nth in itertools.count(1):
         with leaks_nothing(simulator):
             if source.is_gpu:
@@ -195,7 +196,7 @@ def test_failure_of_each_driver_call_in_turn_is_typed_and_leaks_nothing_while_it
         if status == UNKNOWN:
             assert isinstance(error, sc.BackendError), failure.happened
         if error:
-            assert isinstance(error.__cause__, CudaError | MemoryError), failure.happened
+            assert isinstance(error.__cause__, causes), failure.happened
     assert nth > 2
 
 
