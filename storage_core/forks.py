@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 from collections.abc import Callable
 
@@ -13,6 +14,11 @@ def after_fork(reset: Callable[[], None]) -> Callable[[], None]:
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=reset)
     return reset
+
+
+def keep_for_good(inherited: object) -> None:
+    """Never finalize an object, even at exit: it may wait for work that only the parent does."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(inherited))
 
 
 def survives_fork(kind: str) -> bool:

@@ -2,40 +2,31 @@
 
 import faulthandler
 import os
+import signal
 import sys
 import threading
 import traceback
 import warnings
-from contextlib import contextmanager
 
 import storage_core as sc
 
 warnings.filterwarnings("ignore", "This process .* is multi-threaded", DeprecationWarning)
 
 
-@contextmanager
-def forked():
-    """Give True to the `with` block in a child and False in the parent, which then awaits it."""
-    child = os.fork()
-    if child:
-        yield False
-        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-        assert status == 0, f"the child ended with status {status}"
-        return
-    faulthandler.dump_traceback_later(20, exit=True)
-    try:
-        yield True
-    except BaseException:
-        traceback.print_exc()
-        os._exit(1)
-    os._exit(0)
-
-
 def in_child(function):
-    """Run the decorated function in a forked child, at once."""
-    with forked() as is_child:
-        if is_child:
+    """Run the decorated function in a forked child, at once, and assert that it succeeds."""
+    child = os.fork()
+    if not child:
+        faulthandler.register(signal.SIGALRM, chain=True)
+        signal.alarm(20)
+        try:
             function()
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
+        os._exit(0)
+    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    assert status == 0, f"the child ended with status {status}"
 
 
 def assert_refused(*calls):
@@ -85,12 +76,10 @@ def fork_at_every_line(work, check):
             stopped.release()
 
     threading.Thread(target=run, daemon=True).start()
-    failures = []
     while stopped.acquire() and (line := lines.pop()) is not None:
         try:
             in_child(check)
-        except AssertionError:
-            failures.append(line)
+        except AssertionError as error:
+            raise AssertionError(f"forked while a thread was at {line}") from error
         resumed.release()
-    assert not failures, failures
     return len(seen)

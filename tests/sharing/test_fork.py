@@ -6,6 +6,7 @@ import textwrap
 import pytest
 
 from tests.support.parts import need_device
+from tests.support.plugins import write_distribution
 from tests.support.processes import run_python
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
@@ -30,8 +31,6 @@ def run(program, **options):
 @pytest.fixture
 def run_with_fake(tmp_path):
     """Give a `run` whose programs have the kind `fake`, with the class `Fake` that they define."""
-    from tests.support.plugins import write_distribution
-
     write_distribution(tmp_path, "fake", "[storage_core.backends]\nfake = __main__:Fake\n")
     return lambda program: run(program, path=[tmp_path])
 
@@ -91,10 +90,36 @@ def test_every_use_of_an_inherited_device_raises_and_the_child_exits_cleanly(nam
             del resident, grid, stream, pinned
             gc.collect()
             use_cpu()
-            sys.exit()  # With all of Python's finalization, which a worker would skip.
+            # Mesa's own exit handler joins threads that the child lacks, whoever loaded it.
+            (os._exit if device == "wgpu:0" else sys.exit)(0)
 
         assert os.waitpid(child, 0)[1] == 0
         assert pinned[-1:].tolist() == resident[-1:].tolist() == [2]
+    """)
+
+
+def test_a_child_exits_although_a_copy_was_pending_at_the_fork():
+    need_device("opencl:0")
+    run("""
+        import pyopencl as cl
+
+        resident, stream = sc.full(64, 2, device="opencl:0"), sc.stream("opencl:0")
+        pinned, gate = sc.zeros(64, pinned_for="opencl:0"), cl.UserEvent(sc.runtime("opencl:0"))
+        cl.enqueue_barrier(stream.native, wait_for=[gate])
+        with stream:
+            pinned.copy_from(resident, non_blocking=True)
+
+        child = os.fork()
+        if not child:
+            signal.alarm(20)
+            del resident, stream, pinned
+            gc.collect()
+            use_cpu()
+            sys.exit()
+
+        status = os.waitpid(child, 0)[1]
+        gate.set_status(cl.command_execution_status.COMPLETE)
+        assert (status, set(pinned.tolist())) == (0, {2})
     """)
 
 
