@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from storage_core.errors import DeviceUnavailableError
 
@@ -36,7 +37,7 @@ def installed() -> dict[str, list[Plugin]]:
 def _entry_points() -> Iterator[tuple[str, Plugin]]:
     import importlib_metadata
 
-    def name_of(distribution: importlib_metadata.Distribution) -> Callable[[], str]:
+    def name_of(distribution: Any) -> Callable[[], str]:
         def name() -> str:
             try:
                 return str(distribution.name)

@@ -1,0 +1,143 @@
+"""Ctrl-C while the main thread waits for a guard or a device, and at any other moment."""
+
+import contextlib
+import itertools
+import signal
+import sys
+import threading
+
+import numpy as np
+import pytest
+
+import storage_core as sc
+from tests.core.spy import EVERYTHING, Spy
+from tests.memory.holders import (
+    PATIENCE_SECONDS,
+    held_elsewhere,
+    require_unguarded,
+    start,
+    wait_until,
+    waiters,
+)
+
+
+@pytest.fixture(autouse=True)
+def _default_handler():
+    """A process started in the background ignores SIGINT."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
+def interrupt_the_wait():
+    wait_until(waiters)
+    signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda busy, free: busy.fill(1),
+        lambda busy, free: busy.clone(),
+        lambda busy, free: busy.to(dtype="int8"),
+        lambda busy, free: busy.tobytes(),
+        lambda busy, free: busy.copy_from(free),
+        lambda busy, free: free.copy_from(busy),
+        lambda busy, free: busy.reading().__enter__(),
+        lambda busy, free: busy.writing(timeout=PATIENCE_SECONDS).__enter__(),
+        lambda busy, free: busy.native(write=True).__enter__(),
+    ],
+)
+def test_an_interrupted_wait_for_a_guard_leaves_nothing_behind(call):
+    busy, free = sc.full(999, 2), sc.full(999, 3)
+    before = sc.memory_stats("cpu").allocated_bytes
+    with held_elsewhere(busy.writing()):
+        start(interrupt_the_wait)
+        with pytest.raises(KeyboardInterrupt) as held:
+            call(busy, free)
+        assert waiters() == 0
+        require_unguarded(free)
+        # The holder's guard must have survived.
+        with pytest.raises(sc.BorrowError):
+            require_unguarded(busy)
+    require_unguarded(busy)
+    assert sc.memory_stats("cpu").allocated_bytes <= before, held
+    assert (set(busy.tolist()), set(free.tolist())) == ({2}, {3})
+
+
+def test_an_interrupted_download_does_not_land_in_a_later_storage(install_backend):
+    spy = Spy(install_backend, *EVERYTHING)
+    source = sc.full(4321, 1, device=spy.first)
+    with spy.failing(KeyboardInterrupt, only="event.synchronize"), pytest.raises(KeyboardInterrupt):
+        source.cpu()
+    later = [sc.zeros(4321) for _ in range(4)]
+    sc.synchronize(spy.first)
+    assert not any(storage.numpy().any() for storage in later)
+
+
+@pytest.mark.parametrize("call", ["read", "stream.record", "event.synchronize"])
+@pytest.mark.parametrize("pinned", [False, True], ids=["imported", "exported"])
+def test_an_interrupted_download_does_not_land_in_an_array_later(install_backend, pinned, call):
+    spy = Spy(install_backend, *EVERYTHING)
+    source = sc.full(8, 1, device=spy.first)
+    target = sc.zeros(8, pinned_for=spy.first) if pinned else sc.asstorage(np.zeros(8, "float32"))
+    array = target.numpy()
+    interrupt = spy.failing(KeyboardInterrupt, only=call, late=call == "read")
+    with interrupt, pytest.raises(KeyboardInterrupt):
+        target.copy_from(source, non_blocking=True)
+    array[:] = 7
+    sc.synchronize(spy.first)
+    assert array.tolist() == [7] * 8
+
+
+def interrupt_at(nth, job, *arguments):
+    """Interrupt a job at the `nth` place in the core where Python looks for signals.
+
+    Those are the start of a Python function and the return from a C function. Return the place, or
+    None if the job has fewer.
+    """
+    places = []
+
+    def watch(frame, event, argument):
+        if event in ("call", "c_return") and frame.f_globals["__name__"].startswith(
+            "storage_core."
+        ):
+            places.append(f"{event} in {frame.f_code.co_qualname}, line {frame.f_lineno}")
+            if len(places) == nth:
+                raise KeyboardInterrupt
+
+    with contextlib.suppress(KeyboardInterrupt):
+        sys.setprofile(watch)
+        try:
+            job(*arguments)
+        finally:
+            sys.setprofile(None)
+    return places[-1] if len(places) == nth else None
+
+
+# Python drops an interrupt that lands in a finalizer, with a warning.
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize(
+    "job",
+    [
+        sc.Storage.copy_from,
+        lambda target, source: target.fill(2),
+        lambda target, source: target.copy_from(source.clone()),
+        lambda target, source: target.copy_from(source.to_numpy(), non_blocking=True),
+    ],
+    ids=["copy", "fill", "clone", "through the host"],
+)
+def test_an_interrupt_at_any_moment_leaves_no_guard_and_the_next_call_works(install_backend, job):
+    device = Spy(install_backend, *EVERYTHING).first
+    for nth in itertools.count(1):
+        target, source = sc.zeros(8, device=device), sc.full(8, 2, device=device)
+        place = interrupt_at(nth, job, target, source)
+        if place is None:
+            break
+        try:
+            require_unguarded(target, source)
+        except sc.BorrowError:
+            pytest.fail(f"a guard is still held after an interrupt at the {place}")
+        job(target, source)
+        assert target.tolist() == source.tolist() == [2] * 8, place
+    assert nth > 20
