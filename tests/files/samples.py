@@ -43,7 +43,7 @@ def noise(shape, dtype, seed=0):
 
 
 def every_dtype():
-    """Make tensors of odd sizes, so that nothing is aligned by luck, with a 0-d and an empty one."""
+    """Make tensors of odd sizes, so that none is aligned by luck, a 0-d and an empty one."""
     arrays = {name: noise((3, 7), name, seed) for seed, name in enumerate(CODES)}
     return {**arrays, "0-d": np.array(2.5, np.float32), "empty": np.zeros((4, 0, 2), np.float64)}
 

@@ -76,7 +76,7 @@ def test_views_and_repeated_tensors_are_saved_in_logical_order(device, path):
 
 
 def test_large_tensors_are_saved_through_one_bounded_buffer(device, path):
-    array = noise((5 * MIB // 1000, 1001), "float32")
+    array = noise((5, MIB + 1), "float32")
     tensor = sc.astensor(array, device=device)
     sc.empty_cache()
     sc.reset_peak("cpu")
