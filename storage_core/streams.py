@@ -40,6 +40,7 @@ class Stream:
 
     def synchronize(self) -> None:
         """Wait for all the work on this stream so far."""
+        self._place.engine.queue()  # Raises in a forked child.
         if self._queue is not None:
             self._place.engine.attempt(self._queue.stream.synchronize)
         self._place.collect()

@@ -57,10 +57,11 @@ class Claim:
     def __exit__(self, *exception: object) -> None:
         with _lock:
             if self in _holding:
-                _holding.remove(self)
                 for block, guard in self._guards:
                     if guard in block.guards:
                         block.guards.remove(guard)
+                # Last, so that a child that is forked meanwhile still finds this claim.
+                _holding.remove(self)
                 if _waiting:
                     _changed.notify_all()
             self._guards = []

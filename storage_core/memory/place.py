@@ -9,7 +9,7 @@ from queue import SimpleQueue
 from storage_core import backend
 from storage_core.device import Device, DeviceLike
 from storage_core.errors import StorageError
-from storage_core.forks import after_fork, survives_fork
+from storage_core.forks import after_fork, keep_for_good, survives_fork
 from storage_core.memory.block import Block, Mark
 from storage_core.memory.engine import Engine
 from storage_core.memory.pool import Pool
@@ -134,10 +134,9 @@ def _reset() -> None:
     global _lock
     _lock = threading.RLock()
     _by_spelling.clear()
-    # An inherited place stays in `_places`: even dropping its objects would call the driver.
     for place in _places.values():
         place.engine.inherited = not survives_fork(place.device.kind)
+        keep_for_good(place)
     for place in opened():
-        place.pool.lock = threading.RLock()
         with suppress(StorageError):
-            place.pool.empty()
+            place.pool.restart()

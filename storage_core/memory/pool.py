@@ -56,6 +56,7 @@ class Pool:
         self._by_age: OrderedDict[Block, None] = OrderedDict()
         # Were a block reachable only through a dead cycle, the collector would finalize its handle.
         self._blocks: set[Block] = set()
+        self._parents_marks: list[Mark] = []
 
     def take(self, nbytes: int) -> Block:
         # Sixteen classes to each doubling waste at most 6.25%.
@@ -96,6 +97,21 @@ class Pool:
         for fence in fences:
             fence.wait()
         self._evict(lambda: self.cached)
+
+    def restart(self) -> None:
+        """Empty the cache of a forked child. Another thread may have been in the middle of it."""
+        self.lock = threading.RLock()
+        dropped = {*self._by_age, *self.returned}
+        for collection in (self._by_age, self._by_size, self.returned):
+            collection.clear()
+        for block in self._blocks:
+            # That work goes on in the parent alone, and even dropping its events calls the driver.
+            self._parents_marks += block.marks
+            block.marks = ()
+        self._blocks -= dropped
+        self.allocated, self.cached = sum(block.size for block in self._blocks), 0
+        for block in dropped:
+            self._engine.attempt(block.owner.free)
 
     def _reuse(self, size: int) -> Block | None:
         # The host writes pinned memory, and no stream orders the host.

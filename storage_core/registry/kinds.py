@@ -100,5 +100,7 @@ def _open(kind: str, plugin: Plugin, warning: str | None = None) -> list[Driver]
 
 @after_fork
 def _disown_drivers() -> None:
+    # A held lock means that another thread is halfway through starting that driver.
+    starting = [kind for kind, lock in _locks.items() if not lock.acquire(blocking=False)]
     _locks.clear()
-    _inherited.update(kind for kind in _opened if not survives_fork(kind))
+    _inherited.update(kind for kind in (*_opened, *starting) if not survives_fork(kind))
