@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 # A statement that calls one of these, or hands it to the engine, waits or makes later work wait.
 WAITS = {
-    *("wait", "synchronize", "confirm", "follow", "mark", "keep"),
+    *("wait", "synchronize", "settle", "confirm", "follow", "mark", "keep"),
     *("_attach", "_finish_if_exported", "eventRecord", "eventSynchronize"),
     *("streamWaitEvent", "streamSynchronize", "deviceSynchronize"),
 }

@@ -161,20 +161,36 @@ def a_download_into_exported_memory_is_complete_on_return():
     assert set(array) == {NEW}
 
 
-@scenario
-def an_upload_ends_if_its_source_is_exported_as_it_starts():
+def exported_as_the_copy_starts(target, source):
+    """Return an array of the pinned end, taken when only another thread could take it."""
     from storage_core_cuda.memory import CudaHandle
 
-    source, target, arrays, write = pinned(OLD), resident(0), [], CudaHandle.write
+    host, method = (source, "write") if source.is_cpu else (target, "read")
+    arrays, copy = [], getattr(CudaHandle, method)
 
-    def write_as_another_thread_exports(*arguments):
-        arrays.append(source.numpy())
-        write(*arguments)
+    def export_and_copy(*arguments):
+        arrays.append(host.numpy())
+        copy(*arguments)
 
-    with slow_stream(), mock.patch.object(CudaHandle, "write", write_as_another_thread_exports):
+    with slow_stream(), mock.patch.object(CudaHandle, method, export_and_copy):
         target.copy_from(source, non_blocking=True)
-    arrays[0][:] = NEW
+    return arrays.pop()
+
+
+@scenario
+def a_copy_ends_if_its_pinned_end_is_exported_as_it_starts():
+    assert set(exported_as_the_copy_starts(pinned(OLD), resident(NEW))) == {NEW}
+    target = resident(0)
+    exported_as_the_copy_starts(target, pinned(OLD))[:] = NEW
     assert values(target) == {OLD}
+
+
+@scenario
+def a_blocking_download_that_raises_leaves_nothing_running():
+    simulator, source, array = need_simulator(), resident(NEW), np.full(N, OLD, np.uint8)
+    with slow_stream(), simulator.failing(only="eventRecord"), pytest.raises(sc.BackendError):
+        sc.asstorage(array).copy_from(source)
+    assert set(array) == {NEW}
 
 
 @scenario
