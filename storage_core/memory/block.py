@@ -25,6 +25,7 @@ class Guard(NamedTuple):
     end: int
     write: bool
     thread: int
+    claim: int
 
 
 class Block:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from storage_core.errors import BorrowError
 from storage_core.forks import after_fork, inherited_error
@@ -38,7 +38,8 @@ class Claim:
                 block = allocation.block
                 if block.pinned_for is not None and block.pinned_for.inherited:
                     raise inherited_error(f"Memory pinned for {block.pinned_for.device}")
-                self._guards.append((block, Guard(start, start + nbytes, span is write, thread)))
+                guard = Guard(start, start + nbytes, span is write, thread, id(self))
+                self._guards.append((block, guard))
 
     def __enter__(self) -> None:
         try:
@@ -60,11 +61,21 @@ class Claim:
                 for block, guard in self._guards:
                     if guard in block.guards:
                         block.guards.remove(guard)
-                # Last, so that a child that is forked meanwhile still finds this claim.
-                _holding.remove(self)
                 if _waiting:
                     _changed.notify_all()
+                # Last, so that a second call, or a child forked meanwhile, can finish the job.
+                _holding.remove(self)
             self._guards = []
+
+    def run(self, function: Callable[..., object], *arguments: object) -> None:
+        """Call `function` under the guards. Unlike `with`, this survives Ctrl-C in `__exit__`."""
+        try:
+            self.__enter__()
+            function(*arguments)
+            self.__exit__()
+        except BaseException:
+            self.__exit__()
+            raise
 
     def _conflicts(self) -> Iterator[tuple[Guard, Guard]]:
         """Yield each wanted guard with each held one that excludes it."""

@@ -38,8 +38,7 @@ def assign(target: Span, dtype: DType, source: Region, mode: Mode = Mode.BLOCKIN
     if not target.allocation.place.is_meta:
         source.require_values()
     extent = source.extent()
-    with Claim(target, extent):
-        _move(target, dtype, source, extent, mode)
+    Claim(target, extent).run(_move, target, dtype, source, extent, mode)
 
 
 def duplicate(
@@ -58,8 +57,7 @@ def duplicate(
     nbytes, extent = source.size * dtype.itemsize, source.extent()
     result = allocate(place, nbytes) if pinned_for is None else allocate_pinned(pinned_for, nbytes)
     try:
-        with Claim(None, extent):
-            _move(Span(result, 0, nbytes), dtype, source, extent, mode)
+        Claim(None, extent).run(_move, Span(result, 0, nbytes), dtype, source, extent, mode)
     except BaseException:
         result.release()
         raise
@@ -67,9 +65,12 @@ def duplicate(
 
 
 def fill(target: Span, pattern: bytes) -> None:
-    with Claim(target, None):
-        if target.nbytes and not target.allocation.place.is_meta:
-            repeat(target, pattern)
+    Claim(target, None).run(_repeat, target, pattern)
+
+
+def _repeat(target: Span, pattern: bytes) -> None:
+    if target.nbytes and not target.allocation.place.is_meta:
+        repeat(target, pattern)
 
 
 def _move(target: Span, dtype: DType, source: Region, extent: Span, mode: Mode) -> None:
