@@ -31,10 +31,12 @@ def describe(region: Region, address: int) -> dict[str, Any]:
     """Return the array interface of a region whose allocation starts at `address`."""
     dtype = region.dtype
     strides = None if region.is_contiguous else tuple(s * dtype.itemsize for s in region.strides)
+    typestr = f"<V{dtype.itemsize}" if is_extended(dtype) else dtype.str
     return {
         "version": 3,
         "data": (address + region.start, region.readonly),
-        "typestr": f"<V{dtype.itemsize}" if is_extended(dtype) else dtype.str,
+        "typestr": typestr,
+        "descr": [("", typestr)],  # Optional, but NumPy 2.1.0 crashes on a V type without it.
         "shape": region.shape,
         "strides": strides,
     }

@@ -1,5 +1,6 @@
 """Exchanges that end the process when they go wrong, each in a process of its own."""
 
+import numpy as np
 import pytest
 
 from tests.support.parts import need_device, need_module
@@ -34,16 +35,20 @@ def test_torch_survives_opencl_memory():
     """)
 
 
-def test_a_capsule_that_numpy_rejects_raises_numpys_error_and_is_freed():
+def test_numpy_takes_a_bfloat16_capsule_or_raises_its_own_error_and_the_memory_is_freed():
     program = """
         import numpy as np, storage_core as sc
 
         try:
-            np.from_dlpack(sc.zeros(1024, "bfloat16"))
+            print(np.from_dlpack(sc.full(2, 1.5, "bfloat16")).tolist())
         except (RuntimeError, BufferError) as error:
-            print(error, sc.memory_stats("cpu").allocated_bytes)
+            print(error)
+            assert not sc.memory_stats("cpu").allocated_bytes
+        assert not sc.memory_stats("cpu").allocated_bytes
     """
-    assert run_python(program, env=CHECKED).stdout == "Unsupported dtype in DLTensor. 0\n"
+    knows_bfloat16 = np.lib.NumpyVersion(np.__version__) >= "2.5.0"
+    expected = "[1.5, 1.5]" if knows_bfloat16 else "Unsupported dtype in DLTensor."
+    assert run_python(program, env=CHECKED).stdout.strip() == expected
 
 
 def test_exports_and_imports_can_be_dropped_while_an_exception_is_pending():

@@ -75,7 +75,8 @@ def test_slice_bounds_of_any_size_are_clamped(matrix):
 def test_the_most_axes_work_on_every_device(device):
     array = np.arange(8, dtype="int16").reshape((2, 2, 2) + (1,) * 61)
     tensor = sc.astensor(array, device=device).T
-    assert np.from_dlpack(tensor.contiguous(), device="cpu").tobytes() == array.T.tobytes()
+    exported = np.from_dlpack(tensor.contiguous(), device="cpu")
+    assert exported.tobytes() == tensor.tobytes() == array.T.copy().tobytes()
 
 
 def test_a_meta_tensor_has_geometry_and_no_values(matrix):
