@@ -1,0 +1,43 @@
+"""The example passes a real checkpoint between the OpenCL devices of two Dask workers."""
+
+import re
+
+import pytest
+
+from tests.sharing.clusters import local_cluster
+from tests.support.parts import SMOLLM, need_checkpoint, need_device, need_module
+from tests.support.processes import ROOT, run_python
+
+EXAMPLE = ROOT / "docs" / "examples" / "dask_workers.py"
+
+
+@pytest.fixture(autouse=True)
+def _parts(monkeypatch):
+    need_module("distributed")
+    need_module("safetensors")
+    need_device("opencl:1")
+    need_checkpoint(SMOLLM)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+
+
+def run_example(*arguments):
+    output = run_python(f"""
+        import runpy, sys
+        sys.argv[1:] = {arguments!r}
+        runpy.run_path({str(EXAMPLE)!r}, run_name="__main__")
+    """).stdout
+    steps = re.findall(r"(.+): worker (\d) has 136 bfloat16 tensors on opencl:\2", output)
+    assert [step for step, _ in steps] == ["loaded", "passed on"] * 2, output
+    assert "".join(worker for _, worker in steps) in ("0110", "1001"), output
+    return output.splitlines()[4:]
+
+
+def test_the_results_are_exact_before_and_after_a_worker_is_killed():
+    exact = "272 tensors came back bit for bit"
+    assert run_example() == [exact, "killed worker 0, and its share with it", exact]
+
+
+def test_the_same_program_runs_on_a_cluster_that_it_is_given():
+    with local_cluster() as cluster:
+        ending = run_example("--scheduler", cluster.scheduler_address)
+    assert ending == ["272 tensors came back bit for bit"]
