@@ -15,28 +15,31 @@ from storage_core.transfer.conversion import convert
 from storage_core.transfer.routes import Mode
 
 _PIECE_BYTES = 2 * SLOT_BYTES
+# Pieces that the host packs are larger, since each piece of a transpose costs a read for each row.
+_FETCHED_PIECE_BYTES = 32 * SLOT_BYTES
 # A gap between elements is downloaded with them if it is smaller than this, to save a read.
 _SMALL_GAP = 256
 
 
 def pack(target: Span, dtype: DType, source: Region, mode: Mode) -> None:
     """Copy strided elements to a target on any device, converting if the dtypes differ."""
-    place, itemsize = source.allocation.place, source.dtype.itemsize
+    place = source.allocation.place
     direct = target.allocation.place is place and dtype == source.dtype
     overlaps = target.distance_from(source.extent()) is not None
     if direct and not overlaps and _gather_in_place(target, source):
         return
-    done = 0
+    on_device = place.gather is not None or place.host_memory is not None
+    done, most = 0, _PIECE_BYTES if on_device else _FETCHED_PIECE_BYTES
     # Where the two overlap, all of the source must be read before any is overwritten.
-    for piece in [source] if overlaps else source.pieces(_PIECE_BYTES):
+    for piece in [source] if overlaps else source.pieces(most):
         part = target.part(done * dtype.itemsize, piece.size * dtype.itemsize)
-        _pack_piece(part, dtype, piece, piece.size * itemsize, mode)
+        _pack_piece(part, dtype, piece, mode, on_device=on_device)
         done += piece.size
 
 
-def _pack_piece(target: Span, dtype: DType, source: Region, nbytes: int, mode: Mode) -> None:
-    place = source.allocation.place
-    if place.gather is not None or place.host_memory is not None:
+def _pack_piece(target: Span, dtype: DType, source: Region, mode: Mode, *, on_device: bool) -> None:
+    place, nbytes = source.allocation.place, source.size * source.dtype.itemsize
+    if on_device:
         with allocate(place, nbytes) as scratch:
             if _gather_in_place(Span(scratch, 0, nbytes), source):
                 convert(target, dtype, Span(scratch, 0, nbytes), source.dtype, mode)

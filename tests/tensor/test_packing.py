@@ -1,11 +1,13 @@
 """How many bytes a strided Tensor moves, and how much memory it needs on the way."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
 import storage_core as sc
 from storage_core.testing.samples import noise
-from storage_core.transfer import packing
+from storage_core.transfer import packing, routes
 from tests.support.parts import need_device
 
 
@@ -38,9 +40,19 @@ def test_a_device_without_a_kernel_reads_close_elements_in_one_go():
     assert nbytes == matrix.nbytes - 7 * 4
 
 
+def test_a_device_without_a_kernel_reads_a_large_transpose_in_few_calls(monkeypatch):
+    matrix = noise(2100 * 2100, "float32").reshape(2100, 2100)
+    tensor = sc.astensor(matrix, device=need_device("wgpu:0"))
+    download = mock.Mock(wraps=routes.download)
+    monkeypatch.setattr(routes, "download", download)
+    assert tensor.T.tobytes() == matrix.T.tobytes()
+    assert download.call_count == 2
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_a_large_tensor_is_downloaded_through_little_device_memory(device, dtype, monkeypatch):
     monkeypatch.setattr(packing, "_PIECE_BYTES", 2**14)
+    monkeypatch.setattr(packing, "_FETCHED_PIECE_BYTES", 2**15)
     array = np.arange(3 * 70 * 90, dtype="float32").reshape(3, 70, 90)
     tensor = sc.astensor(array, device=device)[:, ::-1].permute(0, 2, 1)
     result = sc.empty(array.size, dtype)
