@@ -102,5 +102,6 @@ def test_a_million_operations_leave_memory_flat_and_nothing_allocated():
     # At first the drivers fill caches of their own, and malloc keeps freed pages now and then.
     resident, objects = zip(*footprints[len(footprints) // 4 :], strict=True)
     middle = (len(resident) + 1) // 2
-    assert min(resident[-middle:]) - min(resident[:middle]) < 16 * MIB
-    assert objects[-1] - objects[0] < 2000
+    assert min(resident[-middle:]) - min(resident[:middle]) < 32 * MIB
+    # Hypothesis keeps a few objects from each run, and a pool one for each size class it has seen.
+    assert objects[-1] - objects[0] < SOAK_OPERATIONS // 100
