@@ -7,6 +7,9 @@ Needs the extras `dask` and `pocl` or `opencl`, safetensors and huggingface_hub,
 The first run downloads 270 MB to each machine.
 """
 
+# mypy: allow-untyped-calls
+from __future__ import annotations
+
 import argparse
 import os
 import re

@@ -28,10 +28,13 @@ def token_of(source: Movable) -> tuple[object, ...]:
     """Describe an object by its values, in the same way in every process."""
     region = source._region()
     place, digest = region.allocation.place, hashlib.sha256()
+
+    def read() -> None:
+        for piece in region.pieces(_PIECE_BYTES):
+            digest.update(pickles.host_bytes(piece))
+
     if region.size and not place.is_meta:
-        with Claim(None, region.extent()):
-            for piece in region.pieces(_PIECE_BYTES):
-                digest.update(pickles.host_bytes(piece))
+        Claim(None, region.extent()).run(read)
     kind = ("tensor", source.requires_grad) if isinstance(source, Tensor) else ("storage",)
     details = (str(place.device), dtypes.name_of(region.dtype), region.shape, region.readonly)
     return "storage_core", *kind, *details, digest.hexdigest()

@@ -96,7 +96,7 @@ def test_serialization_hands_dask_the_memory_itself_and_takes_it_back():
     assert back.numpy().__array_interface__ == tensor.numpy().__array_interface__
 
 
-def test_every_dtype_crosses_between_workers_and_stays_writable(client):
+def test_every_dtype_crosses_between_workers_with_its_device_and_flags(client):
     first, second = client.nthreads()
     noise = sc.asstorage(np.random.default_rng(0).bytes(2**17))
     sent = [noise.view(name).clone() for name in NAMES]
