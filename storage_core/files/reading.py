@@ -26,8 +26,6 @@ from storage_core.transfer.conversion import convert
 _ALIGNMENT = 64
 # One system call reads a chunk, and takes a limited number of buffers.
 _MOST_PARTS = 256
-_DIRECT_BYTES = SLOT_BYTES
-_STAGED_BYTES = SLOT_BYTES
 
 
 class _Part(NamedTuple):
@@ -58,7 +56,7 @@ def read_all(
     if place.is_host:
         # A reused block may still be the end of a copy on some device's stream.
         _await(tensors)
-    chunks = _chunks(tensors, place)
+    chunks = _chunks(tensors)
     threads = min(workers.usable_cores(), SLOTS)
     workers.share(chunks, lambda chunk: _read(chunk, place, queue), report, threads)
     _await(tensors)
@@ -70,19 +68,17 @@ def _await(tensors: list[tuple[Stored, Region]]) -> None:
             ordering.follow(None, region.extent(), write=region.allocation.place.is_host)
 
 
-def _chunks(tensors: list[tuple[Stored, Region]], place: Place) -> list[_Chunk]:
+def _chunks(tensors: list[tuple[Stored, Region]]) -> list[_Chunk]:
     chunks: list[_Chunk] = []
     in_file_order = sorted(tensors, key=lambda pair: (pair[0].file.descriptor, pair[0].entry.start))
     for (file, entry), region in in_file_order:
-        is_direct = place.is_host and region.dtype is entry.dtype
-        most = _DIRECT_BYTES if is_direct else _STAGED_BYTES
         position = entry.start
-        for part, room in _parts(region, entry.dtype, most):
+        for part, room in _parts(region, entry.dtype):
             last = chunks[-1] if chunks else None
             if (
                 last is None
                 or (last.file, last.start + last.nbytes) != (file, position)
-                or last.room + room > most
+                or last.room + room > SLOT_BYTES
                 or len(last.parts) == _MOST_PARTS
             ):
                 chunks.append(last := _Chunk(file, position))
@@ -93,11 +89,11 @@ def _chunks(tensors: list[tuple[Stored, Region]], place: Place) -> list[_Chunk]:
     return chunks
 
 
-def _parts(region: Region, stored: DType, most: int) -> Iterator[tuple[_Part, int]]:
-    """Cut a tensor into parts that need at most `most` bytes of room, and give each its room."""
+def _parts(region: Region, stored: DType) -> Iterator[tuple[_Part, int]]:
+    """Cut a tensor into parts that fit a slot, and give each with the room that it needs there."""
     allocation, dtype, size = region.allocation, region.dtype, region.size
     staged = 0 if dtype is stored or allocation.place.is_host else dtype.itemsize
-    step = most // (stored.itemsize + staged) // _ALIGNMENT * _ALIGNMENT
+    step = SLOT_BYTES // (stored.itemsize + staged) // _ALIGNMENT * _ALIGNMENT
     for first in range(0, size, step):
         count = min(step, size - first)
         target = Span(allocation, first * dtype.itemsize, count * dtype.itemsize)
@@ -114,7 +110,7 @@ def _read(chunk: _Chunk, place: Place, queue: Queue | None) -> int:
             # Streams are entered by thread, and this work belongs on the caller's.
             place.engine.entered.queues.append(queue)
             stack.callback(place.engine.entered.queues.pop)
-        _read_through(stack.enter_context(staging.slot(place, _STAGED_BYTES)), chunk, place)
+        _read_through(stack.enter_context(staging.slot(place, SLOT_BYTES)), chunk, place)
     return chunk.nbytes
 
 

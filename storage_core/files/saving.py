@@ -50,7 +50,8 @@ def save(
         file.write(prefix)
         for name, entry in entries.items():
             if entry.nbytes:
-                _write(file, regions[name])
+                # One guard over all the chunks keeps another thread's write from between two.
+                Claim(None, regions[name].extent()).run(_write, file, regions[name])
 
 
 def _region(name: str, data: object) -> Region:
@@ -83,16 +84,14 @@ def _lay_out(regions: dict[str, Region]) -> dict[str, header.Entry]:
 
 def _write(file: BinaryIO, region: Region) -> None:
     place, dtype = region.allocation.place, region.dtype
-    # One guard over all the chunks keeps another thread's write from landing between two.
-    with Claim(None, region.extent()):
-        for piece in region.pieces(SLOT_BYTES):
-            if place.is_host and piece.is_contiguous:
-                ordering.follow(None, piece.extent(), write=False)
-                file.write(piece.extent().memory())
-                continue
-            # Not a staging slot, since the copy may need one of those itself.
-            with allocate_pinned(place, SLOT_BYTES) as scratch:
-                packed = Span(scratch, 0, piece.size * dtype.itemsize)
-                transfer.assign(packed, dtype, piece)
-                ordering.follow(None, packed, write=False)
-                file.write(packed.memory())
+    for piece in region.pieces(SLOT_BYTES):
+        if place.is_host and piece.is_contiguous:
+            ordering.follow(None, piece.extent(), write=False)
+            file.write(piece.extent().memory())
+            continue
+        # Not a staging slot, since the copy may need one of those itself.
+        with allocate_pinned(place, SLOT_BYTES) as scratch:
+            packed = Span(scratch, 0, piece.size * dtype.itemsize)
+            transfer.assign(packed, dtype, piece)
+            ordering.follow(None, packed, write=False)
+            file.write(packed.memory())
