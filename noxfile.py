@@ -19,7 +19,7 @@ nox.options.default_venv_backend = "none"
 PYPROJECT = nox.project.load_toml("pyproject.toml")
 # Each project's folder, with the extras that the tests need.
 PROJECTS = {
-    ".": ["dask", "progress", "testing"],
+    ".": ["dask", "testing"],
     "backends/cpu": [],
     "backends/cuda": ["cuda12"],
     "backends/opencl": ["pocl"],

@@ -97,4 +97,4 @@ else:
         return getattr(importlib.import_module(f"{__name__}.{_ON_FIRST_USE[name]}"), name)
 
     def __dir__() -> list[str]:
-        return sorted({*globals(), *_ON_FIRST_USE})
+        return [*__all__, *(name for name in globals() if name.startswith("__"))]

@@ -57,12 +57,8 @@ def guarded_native(region: Region, write: bool, timeout: float | None) -> Iterat
             )
         else:
             buffer = allocation.block.handle.native
-        ordering.follow(queue, span, write=write)
-        try:
+        with ordering.lending(queue, span, write=write):
             yield NativeView(buffer, span.start, span.nbytes, queue and queue.stream.native)
-        finally:
-            if queue is not None and span.nbytes:
-                ordering.mark(queue, *((span, None) if write else (None, span)))
 
 
 def _claim(region: Region, write: bool, timeout: float | None) -> Claim:

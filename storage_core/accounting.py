@@ -62,6 +62,7 @@ def reset_peak(device: DeviceLike) -> None:
     pool.collect()
     with pool.lock:
         pool.peak = pool.allocated
+    pool.collect()
 
 
 def empty_cache(device: DeviceLike | None = None) -> None:

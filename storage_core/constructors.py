@@ -8,14 +8,15 @@ from storage_core.dtypes import DTypeLike, resolve
 from storage_core.errors import CopyRequiredError, InvalidArgumentError
 from storage_core.interop import addresses
 from storage_core.interop.admission import Foreign, admit
-from storage_core.interop.sources import borrow
+from storage_core.interop.sources import borrow, lets_go
 from storage_core.memory.allocation import allocate, allocate_pinned
 from storage_core.memory.place import find
 from storage_core.memory.region import Region
+from storage_core.movable import check_copy
 from storage_core.sizes import as_size
 from storage_core.storage import Storage, window
 from storage_core.streams import queue_for
-from storage_core.tensor import Tensor, check_copy, check_gradient, tensor_of
+from storage_core.tensor import Tensor, check_gradient, tensor_of
 from storage_core.transfer.routes import Mode
 
 
@@ -70,6 +71,7 @@ def full(
     return _filled(empty(n, dtype, device, pinned_for=pinned_for), pattern)
 
 
+@lets_go
 def asstorage(
     data: object,
     dtype: DTypeLike | None = None,
@@ -96,6 +98,7 @@ def asstorage(
     return window(region.allocation, region.start, region.size, region.dtype, region.readonly)
 
 
+@lets_go
 def astensor(
     data: object,
     dtype: DTypeLike | None = None,
@@ -119,6 +122,7 @@ def from_dlpack(x: object, *, device: DeviceLike | None = None, copy: bool | Non
     return astensor(x, device=device, copy=copy)
 
 
+@lets_go
 def from_native(
     buffer: object,
     n: int,

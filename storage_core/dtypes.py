@@ -117,7 +117,10 @@ def _as_number(value: Any) -> int | float | complex:
     if isinstance(value, numbers.Integral):
         return int(value)
     if isinstance(value, numbers.Real):
-        return float(value)
+        try:
+            return float(value)
+        except OverflowError:
+            raise InvalidArgumentError("The value is too large for any dtype.") from None
     if isinstance(value, numbers.Complex):
         return complex(value)
     raise InvalidArgumentError(f"A fill value is one number, not {type(value).__name__}.")

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from typing import Any, Self, SupportsIndex
 
+import numpy as np
+
 from storage_core import dtypes, transfer
 from storage_core.device import DeviceLike
 from storage_core.dtypes import DType, DTypeLike
+from storage_core.errors import InvalidArgumentError
 from storage_core.interop.exportable import Exportable
 from storage_core.memory.allocation import Allocation
 from storage_core.memory.place import find
@@ -76,3 +79,8 @@ class Movable(Exportable):
         from storage_core.sharing import dask_hooks
 
         return dask_hooks.token_of(self)
+
+
+def check_copy(copy: object) -> None:
+    if copy is not None and not isinstance(copy, bool | np.bool_):
+        raise InvalidArgumentError(f"copy must be None, True or False, not {copy!r}.")

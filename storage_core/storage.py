@@ -14,7 +14,7 @@ from storage_core.dtypes import DType, DTypeLike, NDArray
 from storage_core.errors import InvalidArgumentError, OutOfBoundsError, ShapeMismatchError
 from storage_core.indexing import clamp
 from storage_core.interop.admission import alignment_of
-from storage_core.interop.sources import borrow
+from storage_core.interop.sources import borrow, lets_go
 from storage_core.memory.allocation import Allocation, Span
 from storage_core.memory.place import find, host
 from storage_core.memory.region import Region
@@ -153,6 +153,7 @@ class Storage(Movable):
     def __copy__(self) -> Storage:
         return self.view()
 
+    @lets_go
     def copy_from(self, src: object, *, non_blocking: bool = False) -> None:
         """Overwrite the elements with `src`, which has the same length and dtype.
 

@@ -6,8 +6,6 @@ import math
 import sys
 from collections.abc import Iterable, Iterator
 
-import numpy as np
-
 from storage_core import dtypes, indexing, layout
 from storage_core.device import Device
 from storage_core.dtypes import DType
@@ -20,7 +18,7 @@ from storage_core.errors import (
 from storage_core.layout import Axes
 from storage_core.memory.allocation import Allocation
 from storage_core.memory.region import Region
-from storage_core.movable import Movable
+from storage_core.movable import Movable, check_copy
 from storage_core.sizes import as_integer
 from storage_core.storage import Storage, window
 
@@ -132,6 +130,12 @@ class Tensor(Movable):
             raise InvalidArgumentError("A Tensor with no axes has no rows. Use to_numpy().")
         return map(self.__getitem__, range(self._shape[0]))
 
+    def __bool__(self) -> bool:
+        raise InvalidArgumentError("A Tensor has no truth value. Test its size or to_numpy().")
+
+    def __contains__(self, value: object) -> bool:
+        raise InvalidArgumentError("A Tensor does not compare values. Search its to_numpy().")
+
     def permute(self, *axes: int | Iterable[int]) -> Tensor:
         """Return a view whose axis `i` is this one's axis `axes[i]`."""
         order = indexing.permutation(indexing.as_variadic_axes(axes, "axes"), self.ndim)
@@ -188,11 +192,6 @@ def tensor_of(region: Region, requires_grad: bool = False) -> Tensor:
 def check_gradient(dtype: DType, requires_grad: bool) -> None:
     if requires_grad and not dtypes.is_differentiable(dtype):
         raise InvalidArgumentError(f"requires_grad needs a floating or complex dtype, not {dtype}.")
-
-
-def check_copy(copy: object) -> None:
-    if copy is not None and not isinstance(copy, bool | np.bool_):
-        raise InvalidArgumentError(f"copy must be None, True or False, not {copy!r}.")
 
 
 def _assemble(

@@ -13,7 +13,12 @@ import numpy as np
 
 from storage_core import dtypes, layout
 from storage_core.dtypes import DType, NDArray
-from storage_core.errors import InvalidArgumentError, OutOfBoundsError, OutOfMemoryError
+from storage_core.errors import (
+    InvalidArgumentError,
+    OutOfBoundsError,
+    OutOfMemoryError,
+    UnsupportedDTypeError,
+)
 from storage_core.interop import exports
 from storage_core.layout import Axes
 from storage_core.memory.allocation import wrap_foreign
@@ -111,7 +116,7 @@ def new_array(shape: Axes, dtype: DType) -> NDArray:
     """Allocate an array that belongs to NumPy and to no pool."""
     try:
         return np.empty(shape, dtype)
-    except MemoryError as error:
+    except (MemoryError, ValueError) as error:
         size = format_bytes(math.prod(shape) * dtype.itemsize)
         raise OutOfMemoryError(f"The host has no room for a copy of {size}.") from error
 
@@ -143,8 +148,11 @@ def _host_bytes(
             "shape": (nbytes,),
         }
         return np.asarray(exports.Lender(interface, owner)).data
-    if isinstance(buffer, np.ndarray) and buffer.flags.c_contiguous and not buffer.dtype.hasobject:
-        return buffer.reshape(-1).view(np.uint8).data
+    if isinstance(buffer, np.ndarray):
+        if buffer.dtype.hasobject:
+            raise UnsupportedDTypeError("An array of objects holds references, not plain bytes.")
+        if buffer.flags.c_contiguous:
+            return buffer.reshape(-1).view(np.uint8).data
     try:
         return memoryview(buffer).cast("B")
     except (TypeError, ValueError) as error:

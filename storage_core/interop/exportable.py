@@ -55,17 +55,21 @@ class Exportable:
         region = self._region()
         if not (region.allocation.place.is_host and region.is_contiguous):
             return self.to_numpy().tobytes()
-        with Claim(None, region.extent()):
-            return exports.to_array(region._replace(readonly=True)).tobytes()
+        readable = region._replace(readonly=True)
+        return Claim(None, region.extent()).run(lambda: exports.to_array(readable).tobytes())
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray:
         region = self._region()
         region.require_host()
-        if dtype is None or np.dtype(dtype) == region.dtype:
+        # NumPy may ask for any of its dtypes, such as object, and not only for ours.
+        wanted = dtype if isinstance(dtype, np.dtype) else dtypes.resolve(dtype or region.dtype)
+        if wanted == region.dtype:
             return self.to_numpy() if copy else self.numpy()
         if copy is not None and not copy:
-            raise CopyRequiredError(f"Converting {region.dtype} to {np.dtype(dtype)} needs a copy.")
-        return self.to_numpy().astype(dtype)
+            raise CopyRequiredError(f"Converting {region.dtype} to {wanted} needs a copy.")
+        if not wanted.hasobject:
+            dtypes.check_conversion(region.dtype, wanted)
+        return self.to_numpy().astype(wanted)
 
     if sys.version_info >= (3, 12):
 

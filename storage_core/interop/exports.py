@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import array
 import bisect
+import mmap
 import threading
 import weakref
 from typing import Any
@@ -55,8 +57,8 @@ def to_array(region: Region) -> NDArray:
     # Foreign memory is known by its arrays' bases alone, so that a second import stays apart.
     if not block.foreign:
         remember(region, allocation.address())
-    array = np.asarray(lender)
-    return array.view(region.dtype) if is_extended(region.dtype) else array
+    lent = np.asarray(lender)
+    return lent.view(region.dtype) if is_extended(region.dtype) else lent
 
 
 def _root(owner: object) -> object:
@@ -118,7 +120,7 @@ def recall(
 ) -> tuple[Allocation, int, bool] | None:
     """Return the exported allocation that holds a range, its address, and if it is read-only."""
     root = _root(owner)
-    if root is None or isinstance(root, bytes | bytearray):
+    if root is None or isinstance(root, bytes | bytearray | array.array | mmap.mmap):
         return None  # This is the original, whatever we have made of it before.
     if isinstance(root, Lender) and isinstance(allocation := root.kept[0], Allocation):
         start = allocation.address()

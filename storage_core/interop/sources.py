@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
@@ -18,6 +20,9 @@ from storage_core.errors import (
 from storage_core.interop import cuda_array, dlpack
 from storage_core.interop.admission import Source, admit_array
 from storage_core.interop.exportable import Exportable
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 def borrow(
@@ -58,6 +63,27 @@ def borrow(
     return admit_array(array.view(np.uint8) if array.dtype == "S1" else array)
 
 
+def lets_go(function: Callable[P, T]) -> Callable[P, T]:
+    """Make a function that borrows data give it back when it fails.
+
+    The frames of a held exception would keep the buffer, and an `mmap` could then not be closed.
+    """
+
+    @functools.wraps(function)
+    def wrapper(*arguments: P.args, **keywords: P.kwargs) -> T:
+        try:
+            return function(*arguments, **keywords)
+        except StorageError as error:
+            import traceback
+
+            for failure in filter(None, (error, error.__cause__, error.__context__)):
+                traceback.clear_frames(failure.__traceback__)
+            del arguments, keywords
+            raise
+
+    return wrapper
+
+
 def _from_numbers(data: Any, dtype: DType | None) -> NDArray:
     try:
         array = np.array(data)
@@ -71,7 +97,7 @@ def _from_numbers(data: Any, dtype: DType | None) -> NDArray:
         with np.errstate(all="ignore"):
             if dtype.kind in "iu":
                 # From Python numbers NumPy checks the range, where `astype` would wrap around.
-                return np.array(data, dtype)
+                return np.array(array.tolist() if array.dtype.kind in "iu" else data, dtype)
             return (array.astype(float) if huge else array).astype(dtype)
     except StorageError:
         raise

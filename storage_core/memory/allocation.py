@@ -18,6 +18,7 @@ from storage_core.memory.place import Place, host
 watchers: list[Callable[[Allocation], None]] = []
 """Called with each new allocation from a pool."""
 
+# Zero-length work never reaches a backend, so this one handle serves every device.
 _NO_MEMORY = MetaHandle(0)
 _RELEASED = Block(_NO_MEMORY, 0, None)
 

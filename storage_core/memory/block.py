@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from weakref import WeakSet
 
 from storage_core.backend import StorageHandle
-from storage_core.memory.engine import Engine, Fence
+from storage_core.memory.engine import Engine, Fence, Queue
 
 
 class Mark(NamedTuple):
@@ -18,8 +18,19 @@ class Mark(NamedTuple):
     fence: Fence
 
 
+class Writer(NamedTuple):
+    """A user's open `native` block, which may queue writes to those bytes at any moment."""
+
+    start: int
+    end: int
+    queue: Queue
+
+
 class Guard(NamedTuple):
-    """A thread's right to read or write the bytes from `start` to `end`."""
+    """A thread's right to read or write the bytes from `start` to `end`.
+
+    `claim` tells apart guards that are otherwise equal, so that none is released twice.
+    """
 
     start: int
     end: int
@@ -51,6 +62,7 @@ class Block:
         "owner",
         "pinned_for",
         "size",
+        "writers",
     )
 
     def __init__(
@@ -71,6 +83,7 @@ class Block:
         self.arrays: WeakSet[object] | None = None if pinned_for is None else WeakSet()
         self.exported = False
         self.marks: tuple[Mark, ...] = ()
+        self.writers: list[Writer] = []
         self.guards: list[Guard] = []
 
     def is_idle(self) -> bool:

@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
+from weakref import WeakValueDictionary
 
 from storage_core.backend import Event, Stream, Streams
 from storage_core.errors import (
@@ -48,6 +49,7 @@ class Engine:
         self.keepers: deque[Fence] = deque()
         self.entered = _Entered()
         self._make_room = make_room
+        self._wrapped: WeakValueDictionary[int, Queue] = WeakValueDictionary()
         self.default: Queue | None = None
         if self.streams is not None:
             self.default = Queue(self, self.attempt(self.streams.default))
@@ -104,7 +106,12 @@ class Engine:
         """Return a queue on a stream of the user's."""
         if self.streams is None:
             raise InvalidArgumentError(f"{self.device} has no streams, so cannot use {native!r}.")
-        return Queue(self, self.offer(self.streams.wrap, native))
+        queue = self._wrapped.get(id(native))
+        if queue is None:
+            queue = Queue(self, self.offer(self.streams.wrap, native))
+            queue.original = native  # Its id must stay its own.
+            self._wrapped[id(native)] = queue
+        return queue
 
     def synchronize(self) -> None:
         if self.streams is not None:
@@ -131,11 +138,12 @@ class Engine:
 class Queue:
     """One stream of a device. Every fence on it with a ticket up to `reached` has ended."""
 
-    __slots__ = ("engine", "reached", "stream")
+    __slots__ = ("__weakref__", "engine", "original", "reached", "stream")
 
     def __init__(self, engine: Engine, stream: Stream) -> None:
         self.engine = engine
         self.stream = stream
+        self.original: object = None
         self.reached = 0
 
     def settle(self) -> None:

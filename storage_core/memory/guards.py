@@ -7,20 +7,35 @@ complete such a cycle raises. Waiters are not queued: a writer waits until no re
 
 from __future__ import annotations
 
+import itertools
 import threading
 import time
 from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 from storage_core.errors import BorrowError
 from storage_core.forks import after_fork, inherited_error
 from storage_core.memory.allocation import Span
 from storage_core.memory.block import Block, Guard
 
+T = TypeVar("T")
+
 # Reentrant, because the collector can close a generator's `with` block at any allocation.
 _lock = threading.RLock()
 _changed = threading.Condition(_lock)
 _holding: set[Claim] = set()
 _waiting: dict[int, Claim] = {}
+_numbers = itertools.count()
+
+
+class _Thread(threading.local):
+    """Numbers the threads. The system's own identifiers pass from ended threads to new ones."""
+
+    def __init__(self) -> None:
+        self.number = next(_numbers)
+
+
+_this_thread = _Thread()
 
 
 class Claim:
@@ -29,7 +44,7 @@ class Claim:
     __slots__ = ("_guards", "_thread", "_timeout")
 
     def __init__(self, write: Span | None, read: Span | None, timeout: float | None = None) -> None:
-        self._thread = thread = threading.get_ident()
+        self._thread = thread = _this_thread.number
         self._timeout = timeout
         self._guards: list[tuple[Block, Guard]] = []
         for span in (write, read):
@@ -67,15 +82,16 @@ class Claim:
                 _holding.remove(self)
             self._guards = []
 
-    def run(self, function: Callable[..., object], *arguments: object) -> None:
+    def run(self, function: Callable[..., T], *arguments: object) -> T:
         """Call `function` under the guards. Unlike `with`, this survives Ctrl-C in `__exit__`."""
         try:
             self.__enter__()
-            function(*arguments)
+            result = function(*arguments)
             self.__exit__()
         except BaseException:
             self.__exit__()
             raise
+        return result
 
     def _conflicts(self) -> Iterator[tuple[Guard, Guard]]:
         """Yield each wanted guard with each held one that excludes it."""
@@ -130,5 +146,5 @@ def _forget_other_threads() -> None:
     _changed = threading.Condition(_lock)
     _waiting.clear()
     for claim in list(_holding):
-        if claim._thread != threading.get_ident():
+        if claim._thread != _this_thread.number:
             claim.__exit__()

@@ -7,12 +7,13 @@ that conflict with it: on the device if both belong to one backend, and otherwis
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from storage_core.forks import after_fork
 from storage_core.memory.allocation import Span
-from storage_core.memory.block import Block, Mark
+from storage_core.memory.block import Block, Mark, Writer
 from storage_core.memory.engine import Engine, Fence, Queue
 
 # Beyond this many, a block's marks are merged, at the price of some needless waits.
@@ -31,9 +32,8 @@ def run(
 ) -> bool:
     """Call `function(*arguments, stream)` in order with other work, and say if it took the job."""
     queue = engine.queue()
-    if target.allocation.block.marks:
-        follow(queue, target, write=True, replace=True)
-    if source is not None and source.allocation.block.marks:
+    follow(queue, target, write=True, replace=True)
+    if source is not None:
         follow(queue, source, write=False)
     if queue is None:
         return engine.call(function, *arguments, None) is not NotImplemented
@@ -60,20 +60,20 @@ def follow(queue: Queue | None, span: Span, *, write: bool, replace: bool = Fals
 
     This raises if work that wrote those bytes failed, unless the caller will `replace` them all.
     """
-    block, start, end = span.allocation.block, span.start, span.start + span.nbytes
-    if not block.marks or not span.nbytes:
+    block = span.allocation.block
+    if not (block.marks or block.writers) or not span.nbytes:
         return
+    start, end = span.start, span.start + span.nbytes
+    for writer in _other_writers(queue, span):
+        mark(writer.queue, Span(span.allocation, writer.start, writer.end - writer.start), None)
     for earlier in block.marks:
         if not (earlier.start < end and start < earlier.end and (write or earlier.write)):
             continue
         fence = earlier.fence
-        if fence.is_known_done():
-            if fence.suspect and earlier.write and not replace:
-                fence.confirm()
-        elif queue is None or fence.engine.backend is not queue.engine.backend or not fence.event:
-            fence.wait()
-        elif fence.queue is not queue:
-            queue.engine.call(queue.stream.wait, fence.event)
+        if not fence.is_known_done():
+            _hold_back(queue, fence)
+        elif fence.suspect and earlier.write and not replace:
+            fence.confirm()
 
     def is_spent(old: Mark) -> bool:
         overwritten = replace and start <= old.start and old.end <= end
@@ -97,11 +97,49 @@ def mark(queue: Queue, written: Span | None, read: Span | None, *, keep: bool = 
             if keep and block.foreign:
                 fence.keep(block)
     for span in spans:
+        for writer in _other_writers(queue, span):
+            _hold_back(writer.queue, fence)
         if len(span.allocation.block.marks) > _MOST_MARKS:
             _merge(span.allocation.block)
     if len(engine.keepers) > _MOST_MARKS:
         engine.sweep()
     return fence
+
+
+@contextmanager
+def lending(queue: Queue | None, span: Span, *, write: bool) -> Iterator[None]:
+    """Order whatever the user queues on `queue` during the block, our own calls in it included."""
+    follow(queue, span, write=write)
+    if queue is None or not span.nbytes:
+        yield
+        return
+    writers = span.allocation.block.writers
+    writer = Writer(span.start, span.start + span.nbytes, queue)
+    if write:
+        writers.append(writer)
+    try:
+        yield
+    finally:
+        if write:
+            writers.remove(writer)
+        mark(queue, *((span, None) if write else (None, span)))
+
+
+def _hold_back(queue: Queue | None, fence: Fence) -> None:
+    if queue is None or fence.engine.backend is not queue.engine.backend or not fence.event:
+        fence.wait()
+    elif fence.queue is not queue:
+        queue.engine.call(queue.stream.wait, fence.event)
+
+
+def _other_writers(queue: Queue | None, span: Span) -> list[Writer]:
+    return [
+        writer
+        for writer in tuple(span.allocation.block.writers)
+        if writer.queue is not queue
+        and writer.start < span.start + span.nbytes
+        and span.start < writer.end
+    ]
 
 
 def _attach(block: Block, new: Mark) -> None:

@@ -63,8 +63,9 @@ class Pool:
         mask = 511 if nbytes <= 16384 else (1 << (nbytes - 1).bit_length() - 5) - 1
         size = nbytes + mask & ~mask
         returned = self.returned
-        if len(returned) == 1 and self.allocated + self.cached <= self.limit:
+        if len(returned) == 1 and self.limit == UNLIMITED:
             # A loop gets back the block that it just dropped. No count changes, so no lock.
+            # Under a limit, another thread could be refused for a block that we only look at.
             try:
                 block = returned.pop()
             except IndexError:
@@ -159,7 +160,9 @@ class Pool:
             with self.lock:
                 self.allocated -= size
             if isinstance(error, OutOfMemoryError):
-                full = self._refusal(size, "the device is full. Drop some storages.")
+                full = self._refusal(
+                    size, "the memory is full. Drop some storages or ask for less."
+                )
                 raise full from error.__cause__
             raise
         with self.lock:

@@ -8,8 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from queue import SimpleQueue
 
 from storage_core.memory.allocation import Span, allocate_pinned
+from storage_core.memory.block import Mark
 from storage_core.memory.place import SLOT_BYTES, Place
 
 
@@ -18,9 +20,11 @@ def slot(device: Place, nbytes: int) -> Iterator[Span]:
     """Lend up to `SLOT_BYTES` of idle host memory, pinned if the device can pin."""
     nbytes = min(nbytes, SLOT_BYTES)
     device.engine.queue()  # Raises in a forked child, where a slot might never come back.
-    marks = device.slots.get()
+    taken: list[tuple[Mark, ...]] = []
     try:
-        for mark in marks:
+        # One C call takes the slot and notes it, so that Ctrl-C cannot lose it in between.
+        taken.extend(map(SimpleQueue.get, [device.slots]))
+        for mark in taken[0]:
             mark.fence.wait()
         # Pinning is slow, so every pinned slot has one size and is found in the cache.
         size = nbytes if device.pinned_pool is None else SLOT_BYTES
@@ -28,6 +32,7 @@ def slot(device: Place, nbytes: int) -> Iterator[Span]:
             try:
                 yield Span(allocation, 0, nbytes)
             finally:
-                marks = allocation.block.marks
+                taken[0] = allocation.block.marks
     finally:
-        device.slots.put(marks)
+        if taken:
+            device.slots.put(taken[0])

@@ -24,7 +24,7 @@ def convert(
         routes.copy(target, source, mode)
         return
     to, origin = target.allocation.place, source.allocation.place
-    if to is origin and _convert_in_place(target, dtype, source, source_dtype):
+    if to is origin and _convert_on_device(target, dtype, source, source_dtype):
         return
     # Half a slot holds a chunk, so that one slot can hold it both before and after.
     count = SLOT_BYTES // 2 // max(dtype.itemsize, source_dtype.itemsize)
@@ -42,7 +42,7 @@ def convert(
         ordering.follow(None, target, write=False)
 
 
-def _convert_in_place(target: Span, dtype: DType, source: Span, source_dtype: DType) -> bool:
+def _convert_on_device(target: Span, dtype: DType, source: Span, source_dtype: DType) -> bool:
     """Convert without leaving the device, and say whether that was possible."""
     place = target.allocation.place
     if place.convert is not None and ordering.run(
@@ -72,6 +72,6 @@ def _convert_through_host(target: Span, dtype: DType, source: Span, source_dtype
         after = target if to.is_host else slot.part(padded, target.nbytes)
         if before is not source:
             routes.download(before, source, wait=True)
-        _convert_in_place(after, dtype, before, source_dtype)
+        _convert_on_device(after, dtype, before, source_dtype)
         if after is not target:
             routes.upload(target, after, wait=False)

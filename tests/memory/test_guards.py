@@ -2,6 +2,7 @@
 
 import functools
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -205,3 +206,13 @@ def test_numpy_is_unguarded():
     storage = sc.zeros(2)
     with held_elsewhere(storage.writing()):
         assert start(storage.numpy).result(PATIENCE_SECONDS).tolist() == [0, 0]
+
+
+def test_a_new_thread_does_not_inherit_the_guard_of_one_that_ended():
+    storage = sc.zeros(4)
+    left_open = storage.writing()
+    with ThreadPoolExecutor(1) as first:
+        first.submit(left_open.__enter__).result()
+    with ThreadPoolExecutor(1) as second, pytest.raises(sc.BorrowError, match="another thread"):
+        second.submit(storage.writing(timeout=0).__enter__).result()
+    left_open.__exit__(None, None, None)

@@ -170,3 +170,9 @@ def test_an_index_that_is_not_basic_or_not_in_range_is_refused(matrix, key, erro
 def test_a_call_that_cannot_succeed_raises_a_typed_error(matrix, call, error):
     with pytest.raises(error):
         call(matrix)
+
+
+@pytest.mark.parametrize("question", [bool, lambda tensor: 0.0 in tensor])
+def test_questions_about_values_are_refused(question):
+    with pytest.raises(sc.InvalidArgumentError, match="to_numpy"):
+        question(sc.astensor([0.0]))

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 # A statement that calls one of these, or hands it to the engine, waits or makes later work wait.
 WAITS = {
     *("wait", "synchronize", "settle", "confirm", "follow", "mark", "keep"),
-    *("_attach", "_finish_if_exported", "eventRecord", "eventSynchronize"),
+    *("_attach", "_hold_back", "_finish_if_exported", "eventRecord", "eventSynchronize"),
     *("streamWaitEvent", "streamSynchronize", "deviceSynchronize"),
 }
 # Calls that ask if work has ended, and the answer that says it has.

@@ -114,6 +114,24 @@ def our_work_follows_a_users_kernel():
 
 
 @scenario
+def our_work_inside_a_native_block_follows_the_kernel_before_it():
+    storage = resident(OLD)
+    with storage.native(write=True) as view:
+        foreign.set_slowly(view.buffer, N, NEW, view.stream)
+        with sc.stream("cuda"):
+            assert values(storage) == {NEW}
+
+
+@scenario
+def a_kernel_follows_our_work_inside_its_native_block():
+    storage = resident(OLD)
+    with storage.native(write=True) as view:
+        with slow_stream():
+            storage.fill(NEW)
+        assert foreign.read(view.buffer, N, view.stream) == {NEW}
+
+
+@scenario
 def a_users_kernel_follows_our_work():
     with being_filled().native(write=False) as view:
         assert foreign.read(view.buffer, N, view.stream) == {NEW}

@@ -12,7 +12,6 @@ from tests.backends.cuda.scenarios import SCENARIOS
 from tests.support.cuda_simulator import Violation
 
 MODULES = [
-    "storage_core.access",
     "storage_core.streams",
     "storage_core.interop.addresses",
     "storage_core.interop.exports",
