@@ -67,7 +67,8 @@ class CopyRequiredError(StorageError, ValueError, BufferError):
     """The memory cannot be shared, and the call may not copy it."""
 
 
-class OutOfMemoryError(StorageError, MemoryError):
+# In the other order CPython refuses `__new__`, by which Dask restores an error from a worker.
+class OutOfMemoryError(MemoryError, StorageError):
     """The device is full or at its limit, or the size is above its largest allocation."""
 
 

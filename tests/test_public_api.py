@@ -26,7 +26,7 @@ def signature(function):
 
 def describe_class(name, cls):
     if issubclass(cls, Exception):
-        yield f"{name}: {', '.join(base.__name__ for base in cls.__bases__)}"
+        yield f"{name}: {', '.join(sorted(base.__name__ for base in cls.__bases__))}"
         return
     is_protocol = getattr(cls, "_is_protocol", False)
     yield name if is_protocol else f"{name}{signature(cls)}"

@@ -74,14 +74,20 @@ def lets_go(function: Callable[P, T]) -> Callable[P, T]:
         try:
             return function(*arguments, **keywords)
         except StorageError as error:
-            import traceback
-
-            for failure in filter(None, (error, error.__cause__, error.__context__)):
-                traceback.clear_frames(failure.__traceback__)
+            _clear_frames(error)
             del arguments, keywords
             raise
 
     return wrapper
+
+
+def _clear_frames(error: BaseException) -> None:
+    import traceback
+
+    # Any other context is an error that the caller was handling, whose frames are not ours.
+    ours = error.__context__ if isinstance(error.__context__, StorageError) else None
+    for failure in filter(None, (error, error.__cause__, ours)):
+        traceback.clear_frames(failure.__traceback__)
 
 
 def _from_numbers(data: Any, dtype: DType | None) -> NDArray:

@@ -105,6 +105,7 @@ def test_an_error_derives_from_ours_and_from_the_built_in(error):
     assert all(issubclass(error, base) for base in [sc.StorageError, *BUILT_INS[error]])
     restored = pickle.loads(pickle.dumps(error("why")))
     assert (type(restored), str(restored)) == (error, "why")
+    assert type(error.__new__(error)) is error
 
 
 @pytest.mark.parametrize(
