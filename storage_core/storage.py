@@ -153,6 +153,13 @@ class Storage(Movable):
     def __copy__(self) -> Storage:
         return self.view()
 
+    def clone(self) -> Storage:
+        """Return an independent, writable copy of the window, made on the device."""
+        allocation = transfer.clone(self._span())
+        if allocation is None:
+            return super().clone()
+        return window(allocation, 0, self._count, self._dtype, False)
+
     @lets_go
     def copy_from(self, src: object, *, non_blocking: bool = False) -> None:
         """Overwrite the elements with `src`, which has the same length and dtype.

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from weakref import WeakSet
 
 from storage_core.backend import StorageHandle
+from storage_core.forks import inherited_error
 from storage_core.memory.engine import Engine, Fence, Queue
 
 
@@ -26,17 +27,19 @@ class Writer(NamedTuple):
     queue: Queue
 
 
-class Guard(NamedTuple):
-    """A thread's right to read or write the bytes from `start` to `end`.
+class Guard:
+    """A thread's right to read or write the bytes of `block` from `start` to `end`."""
 
-    `claim` tells apart guards that are otherwise equal, so that none is released twice.
-    """
+    __slots__ = ("block", "end", "start", "thread", "write")
 
-    start: int
-    end: int
-    write: bool
-    thread: int
-    claim: int
+    def __init__(self, block: Block, start: int, end: int, write: bool, thread: int) -> None:
+        if block.pinned_for is not None and block.pinned_for.inherited:
+            raise inherited_error(f"Memory pinned for {block.pinned_for.device}")
+        self.block = block
+        self.start = start
+        self.end = end
+        self.write = write
+        self.thread = thread
 
 
 class Block:

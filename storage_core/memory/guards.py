@@ -14,9 +14,9 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from storage_core.errors import BorrowError
-from storage_core.forks import after_fork, inherited_error
+from storage_core.forks import after_fork
 from storage_core.memory.allocation import Span
-from storage_core.memory.block import Block, Guard
+from storage_core.memory.block import Guard
 
 T = TypeVar("T")
 
@@ -46,26 +46,24 @@ class Claim:
     def __init__(self, write: Span | None, read: Span | None, timeout: float | None = None) -> None:
         self._thread = thread = _this_thread.number
         self._timeout = timeout
-        self._guards: list[tuple[Block, Guard]] = []
+        self._guards: list[Guard] = []
         for span in (write, read):
-            if span is not None and span.nbytes:
+            if span is not None:
                 allocation, start, nbytes = span
-                block = allocation.block
-                if block.pinned_for is not None and block.pinned_for.inherited:
-                    raise inherited_error(f"Memory pinned for {block.pinned_for.device}")
-                guard = Guard(start, start + nbytes, span is write, thread, id(self))
-                self._guards.append((block, guard))
+                if nbytes:
+                    guard = Guard(allocation.block, start, start + nbytes, span is write, thread)
+                    self._guards.append(guard)
 
     def __enter__(self) -> None:
         try:
             with _lock:
-                for block, _ in self._guards:
-                    if block.guards:
+                for guard in self._guards:
+                    if guard.block.guards:
                         self._wait()
                         break
                 _holding.add(self)
-                for block, guard in self._guards:
-                    block.guards.append(guard)
+                for guard in self._guards:
+                    guard.block.guards.append(guard)
         except BaseException:
             self.__exit__()
             raise
@@ -73,9 +71,9 @@ class Claim:
     def __exit__(self, *exception: object) -> None:
         with _lock:
             if self in _holding:
-                for block, guard in self._guards:
-                    if guard in block.guards:
-                        block.guards.remove(guard)
+                for guard in self._guards:
+                    if guard in guard.block.guards:
+                        guard.block.guards.remove(guard)
                 if _waiting:
                     _changed.notify_all()
                 # Last, so that a second call, or a child forked meanwhile, can finish the job.
@@ -95,8 +93,8 @@ class Claim:
 
     def _conflicts(self) -> Iterator[tuple[Guard, Guard]]:
         """Yield each wanted guard with each held one that excludes it."""
-        for block, wanted in self._guards:
-            for held in tuple(block.guards):
+        for wanted in self._guards:
+            for held in tuple(wanted.block.guards):
                 if held.start < wanted.end and wanted.start < held.end:
                     own = held.thread == wanted.thread
                     if (wanted.write and not held.write) if own else (wanted.write or held.write):

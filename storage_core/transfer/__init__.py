@@ -4,6 +4,6 @@
 given an empty range or meta storage.
 """
 
-from storage_core.transfer.operations import assign, duplicate, fill
+from storage_core.transfer.operations import assign, clone, duplicate, fill
 
-__all__ = ["assign", "duplicate", "fill"]
+__all__ = ["assign", "clone", "duplicate", "fill"]

@@ -64,6 +64,20 @@ def duplicate(
     return result
 
 
+def clone(source: Span) -> Allocation | None:
+    """Do `duplicate`'s work with less overhead for bytes that need no route, or return None."""
+    place, nbytes = source.allocation.place, source.nbytes
+    if watchers or place.is_meta or not nbytes:
+        return None
+    result = allocate(place, nbytes)
+    try:
+        Claim(None, source).run(routes.copy_disjoint, Span(result, 0, nbytes), source)
+    except BaseException:
+        result.release()
+        raise
+    return result
+
+
 def fill(target: Span, pattern: bytes) -> None:
     Claim(target, None).run(_repeat, target, pattern)
 

@@ -4,9 +4,10 @@ import subprocess
 import sys
 
 import torch
+from storage_core_cpu import CpuBackend
 
 import storage_core as sc
-from tests.benchmarks.harness import KIB, Timing, measure
+from tests.benchmarks.harness import KIB, MIB, Timing, measure
 from tests.benchmarks.operands import weights
 
 
@@ -20,6 +21,7 @@ def run(report):
         cold=sc.empty_cache,
     )
     slicing(report)
+    cloning(report)
     first_use(report)
     crowding(report)
 
@@ -34,6 +36,23 @@ def slicing(report):
     report.compare(
         "slice", lambda: storage.slice(16, 256), {"torch": lambda: tensor[16:272]}, target=2.5
     )
+
+
+def cloning(report):
+    """Tell the backend's share of a mid-sized clone from the core's."""
+    source, backend = weights(MIB), CpuBackend()
+    target, origin = backend.allocate(0, MIB), backend.allocate(0, MIB)
+    origin.write(0, source.array.data.cast("B"), None)
+    jobs = {
+        "clone 1 MiB, the whole call": source.storage.clone,
+        "clone 1 MiB, the backend's copy alone": lambda: target.copy_from(0, origin, 0, MIB, None),
+    }
+    peers = {"NumPy": source.array.copy, "torch": source.tensor.clone}
+    timings = measure(jobs | peers)
+    for work in jobs:
+        report.ratio(work, timings[work], {name: timings[name] for name in peers})
+    target.free()
+    origin.free()
 
 
 def first_use(report):
