@@ -1,4 +1,4 @@
-/* Cuts a strided array into tiles that fit the first-level cache.
+/* Cuts a strided array into tiles that fit the second-level cache.
  *
  * A tile's columns run along the last axis, where the target is dense. Its rows run along the axis
  * where the source is densest, so both sides use the whole of each cache line that they touch.
@@ -11,7 +11,7 @@
 
 enum {
     LINE = 64,
-    TILE_BYTES = 32 << 10,
+    TILE_BYTES = 128 << 10,
     /* A tile smaller than this costs more to reach than to pack. */
     TINY_TILE_BYTES = 256,
     /* A transpose does not split rows up to this length, so its tiles are contiguous. */
@@ -55,7 +55,8 @@ static void copy_rows(const Kernels *kernels, Tile tile, bool stream) {
 
 /* Writes whole lines in order, which streaming stores need and clashing rows prefer. */
 static void pack_then_copy(const Kernels *kernels, Tile tile, bool stream) {
-    _Alignas(LINE) char scratch[TILE_BYTES];
+    /* Too large for the stack that some systems give a thread. */
+    static _Thread_local _Alignas(LINE) char scratch[TILE_BYTES];
     Tile staged = tile;
     staged.target = scratch;
     staged.pitch = tile.columns * tile.itemsize;
@@ -120,7 +121,7 @@ static size_t choose_row_axis(const Layout *layout) {
 /* The fewest adjacent bytes that are worth streaming. The partial lines at a run's ends are not. */
 static size_t shortest_run(Tile tile) {
     bool whole_lines = ((uintptr_t)tile.target | tile.pitch) % LINE == 0;
-    return whole_lines ? 2 * LINE : 16 * LINE;
+    return whole_lines ? 4 * LINE : 16 * LINE;
 }
 
 /* Each column of a transpose is a separate run of the source: the fewer, the better it prefetches.
