@@ -25,6 +25,7 @@ PROJECTS = {
     "backends/opencl": ["pocl"],
     "backends/wgpu": [],
 }
+SIDE_BY_SIDE = ["--numprocesses=2", "--dist=loadfile"]
 SHARED_ENVIRONMENT = Path(".nox/dev").resolve()
 
 
@@ -51,14 +52,13 @@ def docs(session: nox.Session) -> None:
 @nox.session
 def install(session: nox.Session) -> None:
     """Install in every way that a user may, each time in a new environment."""
-    side_by_side = ["--numprocesses=2", "--dist=loadfile"]
-    run(session, "pytest", "-m", "install", *side_by_side, *session.posargs)
+    run(session, "pytest", "-m", "install", *SIDE_BY_SIDE, *session.posargs)
 
 
 @nox.session
 def tests(session: nox.Session) -> None:
     """Run the test suite."""
-    run(session, "pytest", *session.posargs)
+    run(session, "pytest", *SIDE_BY_SIDE, *session.posargs)
 
 
 @nox.session

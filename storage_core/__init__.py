@@ -5,6 +5,8 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING
 
+# `pickles` is imported now, since an unpickler might do so while another thread forks.
+from storage_core import forks, pickles  # noqa: F401
 from storage_core.access import NativeView
 from storage_core.accounting import MemoryStats, empty_cache, memory_stats, reset_peak, set_limit
 from storage_core.constructors import (
@@ -61,6 +63,7 @@ __all__ = [
     "StorageError",
     "Stream",
     "Tensor",
+    "Trace",
     "UnsupportedDTypeError",
     "asstorage",
     "astensor",
@@ -87,14 +90,21 @@ __all__ = [
 if TYPE_CHECKING:
     from storage_core.files import load, save
     from storage_core.sharing import to_shared
-    from storage_core.tracing import trace
+    from storage_core.tracing import Trace, trace
 else:
-    _ON_FIRST_USE = {"load": "files", "save": "files", "to_shared": "sharing", "trace": "tracing"}
+    _ON_FIRST_USE = {
+        "load": "files",
+        "save": "files",
+        "to_shared": "sharing",
+        "trace": "tracing",
+        "Trace": "tracing",
+    }
 
     def __getattr__(name: str) -> object:
         if name not in _ON_FIRST_USE:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f"{__name__}.{_ON_FIRST_USE[name]}"), name)
+        with forks.importing():
+            return getattr(importlib.import_module(f"{__name__}.{_ON_FIRST_USE[name]}"), name)
 
     def __dir__() -> list[str]:
         return [*__all__, *(name for name in globals() if name.startswith("__"))]

@@ -12,6 +12,7 @@ import numpy as np
 import numpy.typing as npt
 
 from storage_core.errors import InvalidArgumentError, UnsupportedDTypeError
+from storage_core.forks import importing
 
 DType: TypeAlias = np.dtype[Any]
 DTypeLike: TypeAlias = npt.DTypeLike
@@ -41,7 +42,8 @@ def resolve(spec: object) -> DType:
             "in native byte order."
         )
     if name in _EXTENDED:
-        import ml_dtypes  # noqa: F401  (registers its names with NumPy)
+        with importing():
+            import ml_dtypes  # noqa: F401  (registers its names with NumPy)
     dtype = np.dtype(name)
     _names[dtype] = name
     if isinstance(spec, str | type | np.dtype):

@@ -27,15 +27,22 @@ from storage_core.movable import Movable
 from storage_core.storage import Storage, window
 from storage_core.tensor import Tensor, tensor_of
 
+__all__ = ["rebuild"]
+
 VERSION = 1
+_FIELD_COUNTS = {"device": 1, "storage": 5, "tensor": 9}
 
 
 def rebuild(version: int, kind: str, *fields: Any) -> Device | Storage | Tensor:
     """Make the object that a pickle describes."""
-    if version != VERSION or kind not in ("device", "storage", "tensor"):
+    if version != VERSION or kind not in _FIELD_COUNTS:
         raise FileFormatError(
             f"The pickle holds a {kind!r} in format version {version!r}, and this storage-core "
             f"reads up to version {VERSION}. Upgrade storage-core."
+        )
+    if len(fields) != _FIELD_COUNTS[kind]:
+        raise FileFormatError(
+            f"The pickle is damaged: a {kind} has {_FIELD_COUNTS[kind]} fields, not {len(fields)}."
         )
     if kind == "device":
         return Device(*fields)
@@ -80,17 +87,16 @@ def reduce(source: Movable, protocol: int) -> tuple[Any, ...]:
 def stored_form(region: Region) -> tuple[Region, Axes]:
     """Return the elements that must travel, and the strides that show them as `region` again.
 
-    Elements with no gaps between them stay in memory order, so a transpose needs no copy.
+    Elements that packing would not shrink stay in memory order, so a transpose needs no copy.
     An axis that only repeats them travels once.
     """
     axes = list(zip(region.shape, region.strides, strict=True))
     if not region.size:
         return region.at(0, (0,), (1,)), layout.c_strides(region.shape)
     shape = tuple(length if stride else 1 for length, stride in axes)
-    widest_first = sorted(zip(map(abs, region.strides), shape, strict=True), reverse=True)
-    if layout.is_contiguous(tuple(n for _, n in widest_first), tuple(s for s, _ in widest_first)):
-        lowest = layout.extent(shape, region.strides)[0]
-        return region.at(lowest, (math.prod(shape),), (1,)), region.strides
+    low, high = layout.extent(shape, region.strides)
+    if high - low <= math.prod(shape):
+        return region.at(low, (high - low,), (1,)), region.strides
     packed = zip(region.strides, layout.c_strides(shape), strict=True)
     return region.at(0, shape, region.strides), tuple(new if old else 0 for old, new in packed)
 
@@ -120,6 +126,8 @@ def _restore(place: Place, dtype: DType, count: int, readonly: bool, data: Any) 
     nbytes = count * dtype.itemsize
     if place.is_meta:
         return window(allocate(place, nbytes), 0, count, dtype, readonly)
+    if data is None:
+        raise FileFormatError(f"The pickle is damaged: it has no bytes for {place.device}.")
     buffer = PickleBuffer(data).raw()
     if buffer.nbytes != nbytes:
         raise FileFormatError(

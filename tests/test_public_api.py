@@ -39,7 +39,7 @@ def describe_class(name, cls):
 
 
 def describe():
-    for module in (storage_core, storage_core.backend):
+    for module in (storage_core, storage_core.backend, storage_core.pickles):
         for name in sorted(module.__all__):
             value, path = getattr(module, name), f"{module.__name__}.{name}"
             if inspect.isclass(value):

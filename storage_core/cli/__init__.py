@@ -7,6 +7,8 @@ import os
 import sys
 from collections.abc import Sequence
 
+from importlib_metadata import version
+
 from storage_core.cli import check, devices, load, new_backend
 from storage_core.errors import StorageError
 
@@ -19,6 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="storage-core", description="Inspect devices, load checkpoints and write backends."
     )
+    parser.add_argument("--version", action="version", version=version("storage-core"))
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, module in _COMMANDS.items():
         summary = (module.__doc__ or "").partition("\n")[0]
@@ -26,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser.parse_args(argv)
     try:
         status: int = _COMMANDS[arguments.command].run(arguments)
-        sys.stdout.flush()
+        print(end="", flush=True)
     except BrokenPipeError:
         # The reader has left, as `head` does. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

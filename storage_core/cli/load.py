@@ -49,9 +49,9 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"Dry run: {count} would take {size}.")
     else:
         speed = meter.done / meter.seconds / 1e9
-        print(f"{count} take {size} on {device}. Read in {meter.seconds:.3f} s, {speed:.2f} GB/s.")
+        print(f"{count} in {size} on {device}. Read in {meter.seconds:.3f} s, {speed:.2f} GB/s.")
     if arguments.verify:
-        sys.stdout.flush()
+        print(end="", flush=True)
         if wrong := list(differences(arguments.path, tensors)):
             raise StorageError(
                 f"Verification failed: {len(wrong)} of {count} differ from the file: "

@@ -25,7 +25,7 @@ _FILES = {
 
 # The kind must also work in the name of a module and of a distribution.
 _KIND = re.compile(r"[a-z][a-z0-9]*(_[a-z0-9]+)*")
-_OWN_KINDS = ("cpu", "cuda", "meta", "opencl", "wgpu", "xpu")
+_OWN_KINDS = ("cpu", "cuda", "meta", "opencl", "storage", "wgpu", "xpu")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     kind = arguments.kind
     _check_kind(kind)
-    project = arguments.dir / f"storage-core-{kind}"
+    project = arguments.dir.expanduser() / f"storage-core-{kind}"
     _write_project(project, _render(kind))
     print(f"Wrote {project}. To install and check it:\n")
     print(f"  pip install pytest -e {shlex.quote(str(project.absolute()))}")

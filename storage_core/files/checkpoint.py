@@ -21,6 +21,9 @@ from storage_core.files.header import Entry
 from storage_core.files.impostors import SAMPLE_BYTES, refuse_impostor
 from storage_core.files.text import MOST_JSON_BYTES, parse_object, printable, quoted
 
+# Looking for a near miss takes a tenth of a millisecond for each name.
+_MOST_CANDIDATES = 2000
+
 
 class File:
     """A regular file, open until `stack` closes, that any number of threads may read at once."""
@@ -68,11 +71,12 @@ def open_checkpoint(
     """Give the named tensors in that order or, with None, all in the order of their listing."""
     location, wanted = paths.as_path(path), _as_names(names)
     with ExitStack() as stack:
+        rival = None
         if location.is_dir():
             with _blaming(location):
-                location = paths.choose(location)
+                location, rival = paths.choose(location), location / "model.safetensors"
         if paths.is_index(location):
-            yield _from_index(location, wanted, stack)
+            yield _from_index(location, wanted, stack, rival)
         else:
             tensors = _from_file(location, stack)
             yield [tensors[name] for name in _select(wanted, tensors, location)]
@@ -85,9 +89,17 @@ def _from_file(path: Path, stack: ExitStack) -> dict[str, Stored]:
     return {name: Stored(file, entry) for name, entry in entries.items()}
 
 
-def _from_index(index: Path, wanted: list[str] | None, stack: ExitStack) -> list[Stored]:
+def _from_index(
+    index: Path, wanted: list[str] | None, stack: ExitStack, rival: Path | None
+) -> list[Stored]:
+    """Open the shards of an index. `rival` is a file that the user may have meant instead."""
     with _blaming(index):
         homes = _weight_map(File(index, stack))
+        if rival is not None and rival.exists() and rival not in homes.values():
+            raise FileFormatError(
+                f"the folder holds several checkpoints: this index, and {rival.name}, which it "
+                "does not list. Name the one to load."
+            )
     shards: dict[Path, dict[str, Stored]] = {}
     found = []
     for name in _select(wanted, homes, index):
@@ -140,7 +152,7 @@ def _as_names(names: Iterable[str] | None) -> list[str] | None:
 def _select(wanted: list[str] | None, present: Collection[str], path: Path) -> Iterable[str]:
     for name in wanted or ():
         if name not in present:
-            nearest = difflib.get_close_matches(name, present, n=1)
+            nearest = difflib.get_close_matches(name, list(present)[:_MOST_CANDIDATES], n=1)
             advice = (
                 f"Did you mean {quoted(nearest[0])}?" if nearest else "Load to meta to list all."
             )

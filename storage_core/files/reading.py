@@ -110,7 +110,7 @@ def _read(chunk: _Chunk, place: Place, queue: Queue | None) -> int:
             # Streams are entered by thread, and this work belongs on the caller's.
             place.engine.entered.queues.append(queue)
             stack.callback(place.engine.entered.queues.pop)
-        _read_through(stack.enter_context(staging.slot(place, SLOT_BYTES)), chunk, place)
+        _read_through(stack.enter_context(staging.slot(place, chunk.room)), chunk, place)
     return chunk.nbytes
 
 

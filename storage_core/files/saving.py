@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from typing import BinaryIO
 
@@ -11,7 +12,7 @@ from storage_core.files import header, paths
 from storage_core.files.atomic import replacing
 from storage_core.files.text import is_text, printable, quoted
 from storage_core.interop.sources import borrow
-from storage_core.memory import ordering
+from storage_core.memory import ordering, staging
 from storage_core.memory.allocation import Span, allocate_pinned
 from storage_core.memory.guards import Claim
 from storage_core.memory.place import SLOT_BYTES
@@ -32,6 +33,8 @@ def save(
         metadata: Strings to keep in the header.
     """
     location = paths.as_path(path)
+    if os.fsdecode(path).endswith(os.sep):
+        raise InvalidArgumentError(f"{printable(location)}/ is a folder. Add the file's name.")
     if paths.is_index(location):
         raise InvalidArgumentError(
             f"save writes one safetensors file, and {printable(location)} would be taken for an "
@@ -90,8 +93,9 @@ def _write(file: BinaryIO, region: Region) -> None:
             file.write(piece.extent().memory())
             continue
         # Not a staging slot, since the copy may need one of those itself.
-        with allocate_pinned(place, SLOT_BYTES) as scratch:
-            packed = Span(scratch, 0, piece.size * dtype.itemsize)
+        nbytes = piece.size * dtype.itemsize
+        with allocate_pinned(place, staging.block_size(place, nbytes)) as scratch:
+            packed = Span(scratch, 0, nbytes)
             transfer.assign(packed, dtype, piece)
             ordering.follow(None, packed, write=False)
             file.write(packed.memory())

@@ -15,6 +15,12 @@ from storage_core.memory.block import Mark
 from storage_core.memory.place import SLOT_BYTES, Place
 
 
+def block_size(device: Place, nbytes: int) -> int:
+    """Give all large or pinned scratch one size, so that it is found in the cache."""
+    is_small = device.pinned_pool is None and nbytes <= SLOT_BYTES // 8
+    return nbytes if is_small else SLOT_BYTES
+
+
 @contextmanager
 def slot(device: Place, nbytes: int) -> Iterator[Span]:
     """Lend up to `SLOT_BYTES` of idle host memory, pinned if the device can pin."""
@@ -26,9 +32,7 @@ def slot(device: Place, nbytes: int) -> Iterator[Span]:
         taken.extend(map(SimpleQueue.get, [device.slots]))
         for mark in taken[0]:
             mark.fence.wait()
-        # Pinning is slow, so every pinned slot has one size and is found in the cache.
-        size = nbytes if device.pinned_pool is None else SLOT_BYTES
-        with allocate_pinned(device, size) as allocation:
+        with allocate_pinned(device, block_size(device, nbytes)) as allocation:
             try:
                 yield Span(allocation, 0, nbytes)
             finally:

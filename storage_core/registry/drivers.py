@@ -11,6 +11,7 @@ from storage_core import backend as protocols
 from storage_core.backend import API_VERSION, Backend, DeviceInfo, StorageHandle
 from storage_core.device import Device
 from storage_core.errors import DeviceUnavailableError, InvalidArgumentError
+from storage_core.forks import importing
 from storage_core.registry.plugins import Plugin
 from storage_core.sizes import as_size
 
@@ -104,7 +105,8 @@ def load(kind: str, plugin: Plugin) -> Any:
             "letters, digits, _ or -, and no other spelling of an existing kind.",
         )
     try:
-        return plugin.load()
+        with importing():
+            return plugin.load()
     except (Exception, SystemExit) as error:
         raise _refusal(plugin, kind, f"cannot be imported: {_describe(error)}") from error
 

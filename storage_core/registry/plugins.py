@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from storage_core.errors import DeviceUnavailableError
+from storage_core.forks import importing
 
 GROUP = "storage_core.backends"
 
@@ -29,8 +30,9 @@ class Plugin:
 def installed() -> dict[str, list[Plugin]]:
     """Map each kind to the plugins that claim it, in the order of `sys.path`."""
     claims: dict[str, list[Plugin]] = {}
-    for kind, plugin in _entry_points():
-        claims.setdefault(kind, []).append(plugin)
+    with importing():
+        for kind, plugin in _entry_points():
+            claims.setdefault(kind, []).append(plugin)
     return claims
 
 

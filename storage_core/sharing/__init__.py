@@ -4,6 +4,10 @@
 objects through `multiprocessing` as places in an arena, and `copying` puts them there.
 """
 
-from storage_core.sharing.copying import to_shared
+from storage_core.forks import importing
+
+# An unpickler imports this package by itself, often on the thread beside one that forks.
+with importing():
+    from storage_core.sharing.copying import to_shared
 
 __all__ = ["to_shared"]

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import errno
 import mmap
+import multiprocessing
 import os
 import sys
 import tempfile
@@ -72,6 +73,7 @@ class Home(NamedTuple):
 _lock = threading.RLock()
 _mapped: weakref.WeakValueDictionary[bytes, Arena] = weakref.WeakValueDictionary()
 _made_here: weakref.WeakValueDictionary[bytes, Arena] = weakref.WeakValueDictionary()
+_kept: list[Arena] = []
 _homes: weakref.WeakKeyDictionary[Allocation, Home] = weakref.WeakKeyDictionary()
 
 
@@ -142,6 +144,9 @@ def _create(nbytes: int) -> Arena:
         raise
     arena = attach(os.urandom(16), descriptor, size)
     _made_here[arena.key] = arena
+    if size == _SMALLEST and multiprocessing.parent_process():
+        # A worker drops each result that it sends, and each would then need a new arena.
+        _kept[:] = [arena]
     return arena
 
 
@@ -158,3 +163,4 @@ def _leave_arenas_to_the_parent() -> None:
     global _lock, _made_here
     _lock = threading.RLock()
     _made_here = weakref.WeakValueDictionary()
+    _kept.clear()

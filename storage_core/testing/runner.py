@@ -40,7 +40,10 @@ def check(device: Device) -> bool:
     print(f"Checking {device}: {driver.info.name}, from {driver.distribution}", flush=True)
 
     failures = _Failures()
-    passed = _run_pytest(device, failures) == pytest.ExitCode.OK
+    status = _run_pytest(device, failures)
+    if status == pytest.ExitCode.INTERRUPTED and not failures.lines:
+        raise KeyboardInterrupt
+    passed = status == pytest.ExitCode.OK
 
     names = [protocol.__name__ for protocol in CAPABILITIES]
     present = [name for name in names if name in driver.capability_names]

@@ -3,6 +3,6 @@
 Outside a trace nothing here is called, or even imported.
 """
 
-from storage_core.tracing.recording import trace
+from storage_core.tracing.recording import Trace, trace
 
-__all__ = ["trace"]
+__all__ = ["Trace", "trace"]

@@ -190,3 +190,16 @@ def test_a_shard_name_may_not_leave_the_folder(tmp_path, shard):
     index.write_text(json.dumps({"weight_map": {"w": shard.format(tmp_path)}}))
     with pytest.raises(sc.FileFormatError, match="leaves the folder"):
         sc.load(index)
+
+
+def test_a_folder_with_a_model_that_its_index_does_not_list_is_refused(tmp_path):
+    index = tmp_path / "model.safetensors.index.json"
+    sc.save(tmp_path / "old.safetensors", {"w": [1]})
+    sc.save(tmp_path / "model.safetensors", {"w": [2]})
+    index.write_text('{"weight_map": {"w": "old.safetensors"}}')
+    with pytest.raises(sc.FileFormatError, match="several checkpoints"):
+        sc.load(tmp_path)
+    assert sc.load(index)["w"].storage.tolist() == [1]
+
+    index.write_text('{"weight_map": {"w": "model.safetensors"}}')
+    assert sc.load(tmp_path)["w"].storage.tolist() == [2]

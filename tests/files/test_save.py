@@ -231,3 +231,18 @@ def test_saving_over_a_link_leaves_its_target_alone(tmp_path, path):
     sc.save(path, {"w": [1]})
     assert list(sc.load(path)) == ["w"]
     assert (tmp_path / "blob").read_bytes() == b"shared"
+
+
+def test_a_path_that_ends_in_a_slash_is_refused(tmp_path):
+    with pytest.raises(sc.InvalidArgumentError, match="folder"):
+        sc.save(f"{tmp_path}/out/", {"w": [1]})
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_small_save_and_load_need_little_scratch(path):
+    sc.set_limit("cpu", sc.memory_stats("cpu").allocated_bytes + 2**16)
+    try:
+        sc.save(path, {"w": sc.astensor([[1.0, 2.0], [3.0, 4.0]]).T})
+        assert sc.load(path, dtype="float16")["w"].storage.tolist() == [1, 3, 2, 4]
+    finally:
+        sc.set_limit("cpu", None)

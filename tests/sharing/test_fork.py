@@ -288,3 +288,41 @@ def test_the_child_never_finalizes_a_drivers_objects(run_with_fake):
             use_cpu()
             assert not sc.backends()["fake"].available
     """)
+
+
+def test_a_fork_waits_for_a_plugin_that_another_thread_is_importing(tmp_path):
+    write_distribution(tmp_path, "slow", "[storage_core.backends]\ncpu = slow_plugin:Backend\n")
+    (tmp_path / "slow_plugin.py").write_text(
+        "import time, __main__\n"
+        "__main__.importing.set()\n"
+        "time.sleep(0.5)\n"
+        "from storage_core.builtin.plain import PlainBackend as Backend\n"
+    )
+    run(
+        """
+        from storage_core.registry import plugins
+        plugins.choose = lambda kind, claims: claims[kind][0]
+        importing = threading.Event()
+        threading.Thread(target=sc.zeros, args=[1]).start()
+        importing.wait()
+        if (child := os.fork()) == 0:
+            signal.alarm(20)
+            os._exit(sc.zeros(2).tolist() != [0, 0])
+        assert os.waitpid(child, 0)[1] == 0
+        """,
+        path=[tmp_path],
+    )
+
+
+def test_a_workers_results_share_one_arena():
+    run(
+        """
+        import multiprocessing
+        def make(value):
+            return sc.to_shared(sc.full(4, value))
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            results = [pool.apply(make, [value]) for value in range(100)]
+            assert len(os.listdir("/proc/self/fd")) < 40
+        assert [result.tolist()[0] for result in results] == list(range(100))
+        """
+    )

@@ -200,3 +200,16 @@ def test_errors_cross_with_their_details():
 
 def test_a_device_can_be_copied_without_existing():
     assert copy.deepcopy(sc.Device("nowhere:2")) == sc.Device("nowhere:2")
+
+
+def test_a_sliding_window_travels_as_the_elements_beneath_it():
+    window = np.lib.stride_tricks.sliding_window_view(np.arange(2000, dtype="float32"), 100)
+    data = pickle.dumps(sc.astensor(window), 5)
+    assert len(data) < 9000
+    assert np.array_equal(pickle.loads(data).numpy(), window)
+
+
+@pytest.mark.parametrize("fields", [["cpu"], ["cpu", "uint8", 1, False, None]])
+def test_a_damaged_pickle_is_refused(fields):
+    with pytest.raises(sc.FileFormatError, match="damaged"):
+        sc.pickles.rebuild(1, "storage", *fields)
