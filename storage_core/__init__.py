@@ -104,7 +104,8 @@ else:
         if name not in _ON_FIRST_USE:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         with forks.importing():
-            return getattr(importlib.import_module(f"{__name__}.{_ON_FIRST_USE[name]}"), name)
+            module = importlib.import_module(f"{__name__}.{_ON_FIRST_USE[name]}")
+        return globals().setdefault(name, getattr(module, name))
 
     def __dir__() -> list[str]:
         return [*__all__, *(name for name in globals() if name.startswith("__"))]

@@ -39,6 +39,16 @@ def extent(shape: Axes, strides: Axes) -> tuple[int, int]:
     return low, high
 
 
+def widest_gap(shape: Axes, strides: Axes) -> int:
+    """Return the most that a step skips past the smaller axes. With 0, the extent has no gap."""
+    span, widest = 1, 0
+    for step, length in sorted(zip(map(abs, strides), shape, strict=True)):
+        if length > 1:
+            widest = max(widest, step - span)
+            span += step * (length - 1)
+    return widest
+
+
 def simplify(shape: Axes, strides: Axes) -> tuple[Axes, Axes]:
     """Describe the same elements in the same order with as few axes as possible."""
     lengths: list[int] = []

@@ -6,7 +6,6 @@ and the function reads every version that was ever written.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from pickle import PickleBuffer
 from typing import Any
@@ -87,15 +86,15 @@ def reduce(source: Movable, protocol: int) -> tuple[Any, ...]:
 def stored_form(region: Region) -> tuple[Region, Axes]:
     """Return the elements that must travel, and the strides that show them as `region` again.
 
-    Elements that packing would not shrink stay in memory order, so a transpose needs no copy.
+    Elements with no gaps between them stay in memory order, so a transpose needs no copy.
     An axis that only repeats them travels once.
     """
     axes = list(zip(region.shape, region.strides, strict=True))
     if not region.size:
         return region.at(0, (0,), (1,)), layout.c_strides(region.shape)
     shape = tuple(length if stride else 1 for length, stride in axes)
-    low, high = layout.extent(shape, region.strides)
-    if high - low <= math.prod(shape):
+    if not layout.widest_gap(shape, region.strides):
+        low, high = layout.extent(shape, region.strides)
         return region.at(low, (high - low,), (1,)), region.strides
     packed = zip(region.strides, layout.c_strides(shape), strict=True)
     return region.at(0, shape, region.strides), tuple(new if old else 0 for old, new in packed)

@@ -19,7 +19,8 @@ _SMALL_GAP = 256
 def fetch(result: NDArray, source: Region) -> None:
     """Download strided elements, halving the widest axis until little lies between them."""
     extent = source.extent()
-    if extent.nbytes <= _LARGEST_READ and (extent.nbytes <= 2 * result.nbytes or _is_dense(source)):
+    is_dense = layout.widest_gap(source.shape, source.strides) * result.itemsize < _SMALL_GAP
+    if extent.nbytes <= _LARGEST_READ and (extent.nbytes <= 2 * result.nbytes or is_dense):
         with allocate(host(), extent.nbytes) as scratch:
             arrived = Span(scratch, 0, extent.nbytes)
             routes.download(arrived, extent, wait=True)
@@ -30,16 +31,6 @@ def fetch(result: NDArray, source: Region) -> None:
     middle = shape[axis] // 2
     for first, half in zip((0, middle), np.split(result, [middle], axis), strict=True):
         fetch(half, source.at(first * strides[axis], half.shape, strides))
-
-
-def _is_dense(source: Region) -> bool:
-    """Say whether only small gaps lie between the elements."""
-    span = 1
-    for step, length in sorted(zip(map(abs, source.strides), source.shape, strict=True)):
-        if length > 1 and (step - span) * source.dtype.itemsize >= _SMALL_GAP:
-            return False
-        span += step * (length - 1)
-    return True
 
 
 def bits(source: Region) -> DType:
