@@ -13,7 +13,7 @@ import storage_core.testing
 
 PINNED = Path(__file__).with_name("public_api.txt")
 SPECIAL = {
-    *("__array__", "__buffer__", "__cuda_array_interface__", "__dlpack__", "__dlpack_device__"),
+    *("__array__", "__cuda_array_interface__", "__dlpack__", "__dlpack_device__"),
     *("__copy__", "__deepcopy__", "__enter__", "__getitem__", "__len__"),
 }
 

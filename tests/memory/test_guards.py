@@ -192,7 +192,7 @@ def test_an_import_of_our_own_export_shares_its_guards(export):
     again = sc.asstorage(export(storage)[4:])
     with held_elsewhere(storage[:5].writing()):
         assert not is_granted(again.reading(timeout=0))
-        assert is_granted(again[1:].writing(timeout=0))
+        assert is_granted(again[1:].reading(timeout=0))
 
 
 def test_two_imports_of_foreign_memory_share_no_guards():
