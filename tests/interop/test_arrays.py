@@ -83,7 +83,7 @@ def test_two_imports_of_one_array_are_separate_whatever_was_done_with_the_first(
         (range(3), "int64", (3,)),
         (True, "bool", ()),
         (np.float16(2), "float16", ()),
-        ([sc.zeros(2, "int8")] * 3, "int8", (3, 2)),
+        ([sc.asstorage(np.zeros(2, "int8"))] * 3, "int8", (3, 2)),
     ],
 )
 def test_python_values_take_numpys_dtype_and_are_always_copied(data, dtype, shape):
