@@ -9,6 +9,7 @@ from typing import Any
 from storage_core.errors import InvalidArgumentError
 
 MIB = 1 << 20
+ALIGNMENT = 64
 
 _PREFIXES = "kmgtp"
 _AMOUNT = re.compile(r"([0-9]{1,30})(?:\.([0-9]{1,30}))? *(?:([kmgtp])(i?)b|b?)")
@@ -29,6 +30,11 @@ def as_size(value: Any, what: str) -> int:
     if size < 0:
         raise InvalidArgumentError(f"{what} must be 0 or more, not {size}.")
     return size
+
+
+def aligned(nbytes: int) -> int:
+    """Round up to where the next piece of a shared block may start."""
+    return nbytes + -nbytes % ALIGNMENT
 
 
 def parse_bytes(amount: int | str, what: str) -> int:

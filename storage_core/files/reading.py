@@ -20,10 +20,10 @@ from storage_core.memory.allocation import Span
 from storage_core.memory.engine import Queue
 from storage_core.memory.place import SLOT_BYTES, SLOTS, Place, host
 from storage_core.memory.region import Region
+from storage_core.sizes import ALIGNMENT, aligned
 from storage_core.transfer import operations, routes
 from storage_core.transfer.conversion import convert
 
-_ALIGNMENT = 64
 # One system call reads a chunk, and takes a limited number of buffers.
 _MOST_PARTS = 256
 
@@ -93,12 +93,12 @@ def _parts(region: Region, stored: DType) -> Iterator[tuple[_Part, int]]:
     """Cut a tensor into parts that fit a slot, and give each with the room that it needs there."""
     allocation, dtype, size = region.allocation, region.dtype, region.size
     staged = 0 if dtype is stored or allocation.place.is_host else dtype.itemsize
-    step = SLOT_BYTES // (stored.itemsize + staged) // _ALIGNMENT * _ALIGNMENT
+    step = SLOT_BYTES // (stored.itemsize + staged) // ALIGNMENT * ALIGNMENT
     for first in range(0, size, step):
         count = min(step, size - first)
         target = Span(allocation, first * dtype.itemsize, count * dtype.itemsize)
         part = _Part(target, dtype, stored, count * stored.itemsize)
-        yield part, _aligned(part.nbytes) + _aligned(count * staged)
+        yield part, aligned(part.nbytes) + aligned(count * staged)
 
 
 def _read(chunk: _Chunk, place: Place, queue: Queue | None) -> int:
@@ -119,7 +119,7 @@ def _read_through(slot: Span, chunk: _Chunk, place: Place) -> None:
 
     def take(nbytes: int) -> Span:
         nonlocal used
-        span, used = slot.part(used, nbytes), used + _aligned(nbytes)
+        span, used = slot.part(used, nbytes), used + aligned(nbytes)
         return span
 
     arrivals = [
@@ -136,9 +136,4 @@ def _read_through(slot: Span, chunk: _Chunk, place: Place) -> None:
         if not place.is_host:
             began = time.perf_counter()
             routes.upload(target, ready, wait=False)
-            for watcher in tuple(operations.watchers):
-                watcher(host(), place, target.nbytes, began)
-
-
-def _aligned(nbytes: int) -> int:
-    return nbytes + -nbytes % _ALIGNMENT
+            operations.announce(host(), place, target.nbytes, began)

@@ -53,7 +53,7 @@ def save(
         file.write(prefix)
         for name, entry in entries.items():
             if entry.nbytes:
-                # One guard over all the chunks keeps another thread's write from between two.
+                # One guard over all the chunks keeps another thread from writing between two.
                 Claim(None, regions[name].extent()).run(_write, file, regions[name])
 
 
@@ -79,9 +79,8 @@ def _lay_out(regions: dict[str, Region]) -> dict[str, header.Entry]:
     """Place the widest elements first, which aligns every tensor without a gap."""
     entries, start = {}, 0
     for name, region in sorted(regions.items(), key=lambda item: -item[1].dtype.itemsize):
-        nbytes = region.size * region.dtype.itemsize
-        entries[name] = header.Entry(name, region.dtype, region.shape, start, nbytes)
-        start += nbytes
+        entries[name] = header.Entry(name, region.dtype, region.shape, start, region.nbytes)
+        start += region.nbytes
     return entries
 
 
@@ -93,9 +92,8 @@ def _write(file: BinaryIO, region: Region) -> None:
             file.write(piece.extent().memory())
             continue
         # Not a staging slot, since the copy may need one of those itself.
-        nbytes = piece.size * dtype.itemsize
-        with allocate_pinned(place, staging.block_size(place, nbytes)) as scratch:
-            packed = Span(scratch, 0, nbytes)
+        with allocate_pinned(place, staging.block_size(place, piece.nbytes)) as scratch:
+            packed = Span(scratch, 0, piece.nbytes)
             transfer.assign(packed, dtype, piece)
             ordering.follow(None, packed, write=False)
             file.write(packed.memory())

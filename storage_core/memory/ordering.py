@@ -31,10 +31,6 @@ def run(
     wait: bool = False,
 ) -> bool:
     """Call `function(*arguments, stream)` in order with other work, and say if it took the job."""
-    if engine.streams is None and not (
-        target.allocation.block.marks or (source is not None and source.allocation.block.marks)
-    ):
-        return engine.call(function, *arguments, None) is not NotImplemented
     queue = engine.queue()
     follow(queue, target, write=True, replace=True)
     if source is not None:

@@ -29,6 +29,11 @@ class Region(NamedTuple):
         return math.prod(self.shape)
 
     @property
+    def nbytes(self) -> int:
+        """The size of the elements when packed."""
+        return self.size * self.dtype.itemsize
+
+    @property
     def is_contiguous(self) -> bool:
         return layout.is_contiguous(self.shape, self.strides)
 

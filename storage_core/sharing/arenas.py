@@ -24,9 +24,8 @@ from storage_core.forks import after_fork
 from storage_core.interop.admission import Foreign, admit
 from storage_core.memory.allocation import Allocation
 from storage_core.memory.place import host
-from storage_core.sizes import MIB, format_bytes
+from storage_core.sizes import MIB, aligned, format_bytes
 
-ALIGNMENT = 64
 # Pages that were never reserved cost nothing.
 _SMALLEST = 64 * MIB
 
@@ -109,7 +108,7 @@ def reserve(nbytes: int) -> Iterator[Home]:
         roomy = (arena for arena in _made_here.values() if arena.size - arena.used >= nbytes)
         arena = next(roomy, None) or _create(nbytes)
         start = arena.used
-        arena.used += nbytes + -nbytes % ALIGNMENT
+        arena.used += aligned(nbytes)
     try:
         # Otherwise a lack of memory would be a signal, at the first write to some page.
         with typed_errors(nbytes):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, TypeVar, overload
 
 from storage_core import transfer
@@ -12,6 +12,7 @@ from storage_core.memory.place import host
 from storage_core.memory.region import Region
 from storage_core.movable import Movable
 from storage_core.sharing import arenas, references
+from storage_core.sizes import aligned
 
 Key = TypeVar("Key")
 Value = TypeVar("Value", bound=Movable)
@@ -49,15 +50,14 @@ def to_shared(x: Movable | Mapping[Any, Movable]) -> Any:
     return sources if isinstance(x, Mapping) else sources[None]
 
 
-def _copy(regions: Iterable[Region]) -> dict[Region, Allocation]:
+def _copy(regions: Collection[Region]) -> dict[Region, Allocation]:
     """Pack each distinct region into an allocation of its own, all in one arena."""
-    sizes = {region: region.size * region.dtype.itemsize for region in regions}
-    copies = {region: allocate(host(), 0) for region, nbytes in sizes.items() if not nbytes}
-    padded = {region: n + -n % arenas.ALIGNMENT for region, n in sizes.items() if n}
+    copies = {region: allocate(host(), 0) for region in regions if not region.nbytes}
+    padded = {region: aligned(region.nbytes) for region in regions if region.nbytes}
     if padded:
         with arenas.reserve(sum(padded.values())) as (arena, start):
             for region, room in padded.items():
-                copies[region] = copy = arena.allocation(start, sizes[region])
-                transfer.assign(Span(copy, 0, sizes[region]), region.dtype, region)
+                copies[region] = copy = arena.allocation(start, region.nbytes)
+                transfer.assign(Span(copy, 0, region.nbytes), region.dtype, region)
                 start += room
     return copies

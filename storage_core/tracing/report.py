@@ -65,8 +65,7 @@ def _shown_bytes(allocations: Collection[Allocation]) -> dict[Allocation, int]:
                 if isinstance(view, Storage):
                     storages.append(view)
                 else:
-                    nbytes = region.size * region.dtype.itemsize
-                    sizes[id(view.storage)] = min(nbytes, region.extent().nbytes)
+                    sizes[id(view.storage)] = min(region.nbytes, region.extent().nbytes)
     holders = Counter(storage._allocation for storage in storages)
     shown: dict[Allocation, int] = defaultdict(int)
     for storage in storages:

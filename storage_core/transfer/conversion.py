@@ -12,6 +12,7 @@ from storage_core.memory import ordering, staging
 from storage_core.memory.allocation import Span, allocate
 from storage_core.memory.place import SLOT_BYTES
 from storage_core.memory.region import as_array
+from storage_core.sizes import aligned
 from storage_core.transfer import routes
 from storage_core.transfer.routes import Mode
 
@@ -66,7 +67,7 @@ def _convert_on_device(target: Span, dtype: DType, source: Span, source_dtype: D
 
 def _convert_through_host(target: Span, dtype: DType, source: Span, source_dtype: DType) -> None:
     to, origin = target.allocation.place, source.allocation.place
-    padded = source.nbytes + 63 & ~63
+    padded = aligned(source.nbytes)
     with staging.slot(origin if to.is_host else to, padded + target.nbytes) as slot:
         before = source if origin.is_host else slot.part(0, source.nbytes)
         after = target if to.is_host else slot.part(padded, target.nbytes)

@@ -30,7 +30,7 @@ def assign(target: Span, dtype: DType, source: Region, mode: Mode = Mode.BLOCKIN
             expected=dtype,
             got=source.dtype,
         )
-    if source.size * dtype.itemsize != target.nbytes:
+    if source.nbytes != target.nbytes:
         raise ShapeMismatchError(
             f"The target has {target.nbytes // dtype.itemsize} elements and the source "
             f"{source.size}. Slice one of them to match."
@@ -82,6 +82,11 @@ def fill(target: Span, pattern: bytes) -> None:
     Claim(target, None).run(_repeat, target, pattern)
 
 
+def announce(source: Place, target: Place, nbytes: int, began: float) -> None:
+    for watcher in tuple(watchers):
+        watcher(source, target, nbytes, began)
+
+
 def _repeat(target: Span, pattern: bytes) -> None:
     if target.nbytes and not target.allocation.place.is_meta:
         repeat(target, pattern)
@@ -101,5 +106,4 @@ def _move(target: Span, dtype: DType, source: Region, extent: Span, mode: Mode) 
     else:
         convert(target, dtype, extent, source.dtype, mode)
     if began:
-        for watcher in tuple(watchers):
-            watcher(origin, to, target.nbytes, began)
+        announce(origin, to, target.nbytes, began)

@@ -35,7 +35,7 @@ def pack(target: Span, dtype: DType, source: Region, mode: Mode) -> None:
 
 
 def _pack_piece(target: Span, dtype: DType, source: Region, mode: Mode, *, on_device: bool) -> None:
-    place, nbytes = source.allocation.place, source.size * source.dtype.itemsize
+    place, nbytes = source.allocation.place, source.nbytes
     if on_device:
         with allocate(place, nbytes) as scratch:
             if _gather_on_device(Span(scratch, 0, nbytes), source):
