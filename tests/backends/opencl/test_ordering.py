@@ -53,6 +53,17 @@ class TestBetweenStreams:
         assert holds(successor, -1)
         assert holds(target, OLD)
 
+    def test_a_new_storage_does_not_wait_for_a_dropped_blocks_stream(self, device, a, b, hold):
+        source, target = resident(OLD, device), resident(OLD * 0, device)
+        sc.empty_cache(device)
+        gate = hold(a)
+        with a:
+            target.copy_from(source)
+        del source
+        with b:
+            assert holds(sc.full(N, -1, "int32", device), -1)
+        assert gate.is_shut
+
     def test_a_read_waits_for_a_write(self, device, a, b, hold):
         storage = resident(OLD, device)
         gate = hold(a)
@@ -181,6 +192,17 @@ class TestNonBlocking:
         with a:
             target = source.to(device, non_blocking=True)
         array[:] = -1
+        assert holds(target, OLD)
+
+    def test_a_pinned_upload_returns_at_once_despite_an_earlier_array(self, device, a, hold):
+        source = pinned(OLD, device)
+        array = source.numpy()
+        gate = hold(a)
+        with a:
+            target = source.to(device, non_blocking=True)
+        assert gate.is_shut
+        array[:] = -1
+        gate.open_soon()
         assert holds(target, OLD)
 
     @pytest.mark.parametrize(
