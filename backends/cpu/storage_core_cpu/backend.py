@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from types import NotImplementedType
-
 from storage_core.backend import Adoption, Convert, DeviceInfo, Fill, Gather, HostMemory
 from storage_core_cpu import _native, machine
 from storage_core_cpu._native import Block
@@ -32,42 +30,11 @@ class CpuBackend:
 
 
 class Capabilities:
-    """`HostMemory`, `Adoption`, `Fill`, `Convert` and `Gather`, none of which needs any state."""
+    """Every capability at once. Each method is the C function itself, with no frame around it."""
 
-    def view(self, handle: Block) -> memoryview:
-        return handle.native
-
-    def adopt(self, buffer: memoryview, nbytes: int) -> Block:
-        return _native.adopt(buffer, nbytes)
-
-    def locate(self, handle: Block) -> tuple[None, int]:
-        return None, handle.address
-
-    def fill(self, target: Block, offset: int, nbytes: int, pattern: bytes, stream: None) -> None:
-        _native.fill(target, offset, nbytes, pattern)
-
-    def convert(
-        self,
-        target: Block,
-        offset: int,
-        dtype: str,
-        source: Block,
-        source_offset: int,
-        source_dtype: str,
-        count: int,
-        stream: None,
-    ) -> NotImplementedType | None:
-        return _native.convert(target, offset, dtype, source, source_offset, source_dtype, count)
-
-    def gather(
-        self,
-        target: Block,
-        offset: int,
-        source: Block,
-        source_offset: int,
-        itemsize: int,
-        shape: tuple[int, ...],
-        strides: tuple[int, ...],
-        stream: None,
-    ) -> None:
-        _native.gather(target, offset, source, source_offset, itemsize, shape, strides)
+    view = staticmethod(_native.view)
+    adopt = staticmethod(_native.adopt)
+    locate = staticmethod(_native.locate)
+    fill = staticmethod(_native.fill)
+    convert = staticmethod(_native.convert)
+    gather = staticmethod(_native.gather)

@@ -12,8 +12,6 @@
 #include "system/pages.h"
 #include "system/pool.h"
 
-#define LENGTH(array) (sizeof(array) / sizeof *(array))
-
 typedef struct {
     char *base, *start;
 } Buffer;

@@ -1,14 +1,13 @@
 /* The jobs on contiguous ranges: copy, conversion and fill. */
+#include <string.h>
+
 #include "jobs/jobs.h"
 #include "system/pool.h"
 
 const Signature signatures[CONVERSION_COUNT] = {
-    [F32_TO_F16] = {"float16", "float32", 2, 4},
-    [F16_TO_F32] = {"float32", "float16", 4, 2},
-    [F32_TO_BF16] = {"bfloat16", "float32", 2, 4},
-    [BF16_TO_F32] = {"float32", "bfloat16", 4, 2},
-    [BF16_TO_F16] = {"float16", "bfloat16", 2, 2},
-    [F16_TO_BF16] = {"bfloat16", "float16", 2, 2},
+    [F32_TO_F16] = {"float16", "float32", 2, 4},   [F16_TO_F32] = {"float32", "float16", 4, 2},
+    [F32_TO_BF16] = {"bfloat16", "float32", 2, 4}, [BF16_TO_F32] = {"float32", "bfloat16", 4, 2},
+    [BF16_TO_F16] = {"float16", "bfloat16", 2, 2}, [F16_TO_BF16] = {"bfloat16", "float16", 2, 2},
 };
 
 typedef struct {
@@ -35,7 +34,10 @@ static void run_map(MapJob job, size_t count) {
 }
 
 void run_copy(const Kernels *kernels, char *target, const char *source, size_t nbytes) {
-    run_map((MapJob){kernels, kernels->copy, target, source, .size = 1, .source_size = 1}, nbytes);
+    if (nbytes < POOL_SHARES_FROM)
+        memcpy(target, source, nbytes);
+    else
+        run_map((MapJob){kernels, kernels->copy, target, source, 1, 1}, nbytes);
 }
 
 void run_convert(const Kernels *kernels, Conversion conversion, char *target, const char *source,
@@ -64,7 +66,10 @@ static void fill_part(const void *argument, size_t begin, size_t end) {
 void run_fill(const Kernels *kernels, char *target, size_t nbytes, const char *pattern,
               size_t period) {
     FillJob job = {kernels, target, .stream = nbytes >= STREAM_FROM};
-    for (size_t i = 0; i < sizeof job.pattern; i++)
-        job.pattern.bytes[i] = pattern[i & (period - 1)];
+    char repeated[16];
+    for (size_t i = 0; i < sizeof repeated; i++)
+        repeated[i] = pattern[i & (period - 1)];
+    for (size_t i = 0; i < sizeof job.pattern; i += sizeof repeated)
+        memcpy(job.pattern.bytes + i, repeated, sizeof repeated);
     pool_run(fill_part, &job, nbytes, 1);
 }

@@ -11,6 +11,7 @@
 #include <stddef.h>
 
 #define INLINE static inline __attribute__((always_inline))
+#define LENGTH(array) (sizeof(array) / sizeof *(array))
 
 typedef enum {
     F32_TO_F16,

@@ -1,25 +1,13 @@
-/* Block, the backend's StorageHandle: host memory that is either ours or adopted.
- *
- * Views and running jobs reach the memory through the buffer protocol. It is given back once the
- * block has been freed or dropped and the last of those has ended, so none of them can dangle.
- */
-#include "python/native.h"
+#include "python/block.h"
+
+#include "python/arguments.h"
 #include "system/pages.h"
 
 #include <structmember.h>
 
-typedef struct {
-    PyObject_HEAD
-    char *start;
-    Py_ssize_t nbytes;
-    PyObject *lender; /* A memoryview that keeps adopted memory alive, or NULL. */
-    Py_ssize_t exports;
-    bool readonly, freed;
-} Block;
+PyTypeObject *block_type;
 
-static PyTypeObject *block_type;
-
-static void give_back(Block *block) {
+void block_give_back(Block *block) {
     char *start = block->start;
     block->start = NULL;
     if (block->lender)
@@ -39,7 +27,7 @@ static Block *new_block(Py_ssize_t nbytes) {
     return block;
 }
 
-PyObject *block_allocate(PyObject *module, PyObject *size) {
+PyObject *native_allocate(PyObject *module, PyObject *size) {
     Py_ssize_t nbytes = PyNumber_AsSsize_t(size, NULL); /* Clamps what no machine could hold. */
     Block *block = nbytes == -1 && PyErr_Occurred() ? NULL : new_block(nbytes);
     if (!block)
@@ -70,13 +58,11 @@ static bool borrow_from(Block *block, PyObject *buffer) {
     return !PyErr_Occurred();
 }
 
-PyObject *block_adopt(PyObject *module, PyObject *args) {
-    PyObject *buffer;
+FASTCALL(native_adopt) {
+    PARAMETERS("adopt", "buffer", "nbytes")
     Py_ssize_t nbytes;
-    if (!PyArg_ParseTuple(args, "On:adopt", &buffer, &nbytes))
-        return NULL;
-    Block *block = new_block(nbytes);
-    if (block && !borrow_from(block, buffer))
+    Block *block = read_size(args[1], &nbytes) ? new_block(nbytes) : NULL;
+    if (block && !borrow_from(block, args[0]))
         Py_CLEAR(block);
     return (PyObject *)block;
 }
@@ -84,27 +70,27 @@ PyObject *block_adopt(PyObject *module, PyObject *args) {
 static int get_buffer(PyObject *self, Py_buffer *view, int flags) {
     Block *block = (Block *)self;
     view->obj = NULL;
-    if (block->freed) {
-        PyErr_SetString(PyExc_BufferError, "the block has been freed");
+    if (!block_hold(block, flags & PyBUF_WRITABLE))
         return -1;
-    }
-    if (PyBuffer_FillInfo(view, self, block->start, block->nbytes, block->readonly, flags) < 0)
-        return -1;
-    block->exports++;
-    return 0;
+    if (PyBuffer_FillInfo(view, self, block->start, block->nbytes, block->readonly, flags) == 0)
+        return 0;
+    block_release(block);
+    return -1;
 }
 
 static void release_buffer(PyObject *self, Py_buffer *view) {
-    Block *block = (Block *)self;
-    if (--block->exports == 0 && block->freed)
-        give_back(block);
+    block_release((Block *)self);
 }
 
 static PyObject *block_free(PyObject *self, PyObject *unused) {
     Block *block = (Block *)self;
+    bool unheld;
+    Py_BEGIN_CRITICAL_SECTION(block);
+    unheld = !block->freed && block->holds == 0;
     block->freed = true;
-    if (block->exports == 0)
-        give_back(block);
+    Py_END_CRITICAL_SECTION();
+    if (unheld)
+        block_give_back(block);
     Py_RETURN_NONE;
 }
 
@@ -116,6 +102,19 @@ static PyObject *get_address(PyObject *self, void *unused) {
     return PyLong_FromVoidPtr(((Block *)self)->start);
 }
 
+FASTCALL(native_view) {
+    PARAMETERS("view", "handle")
+    return as_block(args[0]) ? get_native(args[0], NULL) : NULL;
+}
+
+FASTCALL(native_locate) {
+    PARAMETERS("locate", "handle")
+    PyObject *address = as_block(args[0]) ? get_address(args[0], NULL) : NULL;
+    PyObject *location = address ? PyTuple_Pack(2, Py_None, address) : NULL;
+    Py_XDECREF(address);
+    return location;
+}
+
 static int traverse(PyObject *self, visitproc visit, void *arg) {
     Py_VISIT(Py_TYPE(self));
     Py_VISIT(((Block *)self)->lender);
@@ -124,18 +123,15 @@ static int traverse(PyObject *self, visitproc visit, void *arg) {
 
 static void dealloc(PyObject *self) {
     PyObject_GC_UnTrack(self);
-    give_back((Block *)self);
+    block_give_back((Block *)self);
     PyObject_GC_Del(self);
     Py_DECREF(block_type);
 }
 
-#define KEYWORD_METHOD(function)                                                                   \
-    (PyCFunction)(void (*)(void)) function, METH_VARARGS | METH_KEYWORDS
-
 static PyMethodDef methods[] = {
-    {"write", KEYWORD_METHOD(block_write), "Copy all of `source` to `offset`."},
-    {"read", KEYWORD_METHOD(block_read), "Fill all of `target` with the bytes at `offset`."},
-    {"copy_from", KEYWORD_METHOD(block_copy_from), "Copy from a range that does not overlap."},
+    {"write", AS_FASTCALL(block_write), "Copy all of `source` to `offset`."},
+    {"read", AS_FASTCALL(block_read), "Fill all of `target` with the bytes at `offset`."},
+    {"copy_from", AS_FASTCALL(block_copy_from), "Copy from a range that does not overlap."},
     {"free", block_free, METH_NOARGS, "Give the memory back as soon as no view of it is left."},
     {NULL},
 };

@@ -2,7 +2,7 @@
 #include "python/native.h"
 #include "system/pool.h"
 
-const Kernels *active_kernels;
+const Kernels *_Atomic active_kernels;
 
 /* Returns the set with this name, or the fastest if `name` is NULL, among those that can run. */
 static const Kernels *find_kernels(const char *name) {
@@ -48,11 +48,13 @@ static PyObject *set_threads(PyObject *module, PyObject *args) {
 }
 
 static PyMethodDef functions[] = {
-    {"allocate", block_allocate, METH_O, "Make a Block of uninitialised, 64-byte aligned memory."},
-    {"adopt", block_adopt, METH_VARARGS, "Make a Block of the first bytes of a contiguous buffer."},
-    {"fill", native_fill, METH_VARARGS, "Repeat a pattern over a range."},
-    {"convert", native_convert, METH_VARARGS, "Convert elements, or return NotImplemented."},
-    {"gather", native_gather, METH_VARARGS, "Pack strided elements into C order."},
+    {"allocate", native_allocate, METH_O, "Make a Block of uninitialised, 64-byte aligned memory."},
+    {"adopt", AS_FASTCALL(native_adopt), "Make a Block of the first bytes of a contiguous buffer."},
+    {"view", AS_FASTCALL(native_view), "Return a flat memoryview of a Block's bytes."},
+    {"locate", AS_FASTCALL(native_locate), "Return the address space, None, and the address."},
+    {"fill", AS_FASTCALL(native_fill), "Repeat a pattern over a range."},
+    {"convert", AS_FASTCALL(native_convert), "Convert elements, or return NotImplemented."},
+    {"gather", AS_FASTCALL(native_gather), "Pack strided elements into C order."},
     {"set_threads", set_threads, METH_VARARGS, "Set how many threads may share one job."},
     {"kernel_sets", list_kernel_sets, METH_NOARGS, "Name the sets that run here, default first."},
     {"use_kernels", use_kernels, METH_VARARGS, "Make later jobs use the named kernel set."},
@@ -70,7 +72,7 @@ static PyModuleDef definition = {
 PyMODINIT_FUNC PyInit__native(void) {
     active_kernels = find_kernels(NULL);
     PyObject *module = PyModule_Create(&definition);
-    if (module && (add_block_type(module) < 0 ||
+    if (module && (add_block_type(module) < 0 || add_dtypes(module) < 0 ||
                    PyModule_AddIntConstant(module, "MAX_THREADS", POOL_MAX_THREADS) < 0))
         Py_CLEAR(module);
     return module;

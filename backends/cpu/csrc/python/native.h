@@ -1,8 +1,6 @@
 /* What the files of the Python module share. */
 #pragma once
 
-/* PY_SSIZE_T_CLEAN is left out so that a "#" format fails at once. With the headers of 3.13, which
- * ignore that macro, it would fail only when the wheel reaches an older Python. */
 #include <Python.h>
 #include <string.h>
 
@@ -14,18 +12,30 @@
 #define Py_RETURN_NONE return Py_NewRef(Py_None)
 #define Py_RETURN_NOTIMPLEMENTED return Py_NewRef(Py_NotImplemented)
 
-/* The set that new jobs use. Read and written with the GIL held. */
-extern const Kernels *active_kernels;
+/* Declares a function that is called with no tuple or dict made for its arguments. */
+#define FASTCALL(function)                                                                         \
+    PyObject *function(PyObject *self, PyObject *const *args, Py_ssize_t nargs, PyObject *keywords)
+
+/* The middle of such a function's PyMethodDef. */
+#define AS_FASTCALL(function) (PyCFunction)(void (*)(void)) function, METH_FASTCALL | METH_KEYWORDS
+
+/* The set that new jobs use. */
+extern const Kernels *_Atomic active_kernels;
 
 /* block.c */
 int add_block_type(PyObject *module);
-PyObject *block_allocate(PyObject *module, PyObject *size);
-PyObject *block_adopt(PyObject *module, PyObject *args);
+PyObject *native_allocate(PyObject *module, PyObject *size);
+FASTCALL(native_adopt);
+FASTCALL(native_view);
+FASTCALL(native_locate);
 
-/* operations.c */
-PyObject *block_write(PyObject *self, PyObject *args, PyObject *keywords);
-PyObject *block_read(PyObject *self, PyObject *args, PyObject *keywords);
-PyObject *block_copy_from(PyObject *self, PyObject *args, PyObject *keywords);
-PyObject *native_fill(PyObject *module, PyObject *args);
-PyObject *native_convert(PyObject *module, PyObject *args);
-PyObject *native_gather(PyObject *module, PyObject *args);
+/* flat.c */
+int add_dtypes(PyObject *module);
+FASTCALL(block_write);
+FASTCALL(block_read);
+FASTCALL(block_copy_from);
+FASTCALL(native_fill);
+FASTCALL(native_convert);
+
+/* strided.c */
+FASTCALL(native_gather);

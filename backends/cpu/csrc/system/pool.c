@@ -9,8 +9,7 @@
 #include <time.h>
 
 enum {
-    /* Less work than this for each thread does not repay handing it over. */
-    BYTES_PER_THREAD = 128 << 10,
+    BYTES_PER_THREAD = POOL_SHARES_FROM / 2,
     /* A lane is taken in about this many parts, so that threads finish close together. */
     PARTS_PER_LANE = 16,
     SMALLEST_PART = 64 << 10,

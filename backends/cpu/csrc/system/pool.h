@@ -7,7 +7,11 @@
 
 #include <stddef.h>
 
-enum { POOL_MAX_THREADS = 256 };
+enum {
+    POOL_MAX_THREADS = 256,
+    /* A job on fewer bytes stays with its caller: handing half of it over would cost more. */
+    POOL_SHARES_FROM = 256 << 10,
+};
 
 /* Does units `begin` to `end` of a job. Runs on any thread, beside other parts of the same job. */
 typedef void Task(const void *job, size_t begin, size_t end);
