@@ -5,6 +5,7 @@ Backends move bytes. The core checks bounds, orders work, pools blocks and falls
 
 from storage_core.backend.capabilities import (
     Adoption,
+    Compiler,
     Convert,
     DLPack,
     Fill,
@@ -29,6 +30,7 @@ __all__ = [
     "API_VERSION",
     "Adoption",
     "Backend",
+    "Compiler",
     "Convert",
     "DLPack",
     "DeviceInfo",

@@ -180,3 +180,13 @@ class Gather(Protocol):
         zero or negative. There are 1 to 64 axes, each longer than 1, and neighbours that could be
         merged have been. Source and target never overlap.
         """
+
+
+class Compiler(Protocol):
+    """Says whether the driver can build the kernels behind the fast paths."""
+
+    def problem(self) -> str | None:
+        """Return None if it can, or else one line with the cause and the cure.
+
+        The answer never changes. It may take a trial build, so only `storage-core devices` asks.
+        """

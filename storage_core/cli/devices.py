@@ -7,6 +7,7 @@ import dataclasses
 import json
 from typing import Any
 
+from storage_core.backend import Compiler
 from storage_core.errors import DeviceUnavailableError
 from storage_core.registry import Driver, backends, drivers_of, open_driver
 from storage_core.sizes import format_bytes
@@ -30,6 +31,8 @@ def run(arguments: argparse.Namespace) -> int:
             print(f"  {device['device']:<9} {device['name']}{size}")
             if detail := device["reason"] or ", ".join(device["capabilities"]):
                 print(f"  {'':<10}{detail}")
+            if device["compiler_problem"]:
+                print(f"  {'':<10}{device['compiler_problem']}")
     return 0
 
 
@@ -39,4 +42,18 @@ def _describe(driver: Driver) -> dict[str, Any]:
     except DeviceUnavailableError as error:
         capabilities, reason = [], str(error)
     info = dataclasses.asdict(driver.info)
-    return {"device": str(driver.device), **info, "capabilities": capabilities, "reason": reason}
+    return {
+        "device": str(driver.device),
+        **info,
+        "capabilities": capabilities,
+        "reason": reason,
+        "compiler_problem": _compiler_problem(driver) if "Compiler" in capabilities else None,
+    }
+
+
+def _compiler_problem(driver: Driver) -> str | None:
+    compiler: Compiler = driver.capability(Compiler)
+    try:
+        return compiler.problem()
+    except Exception as error:  # One device's failure must not end the listing.
+        return f"The compiler could not be tried: {type(error).__name__}: {error}"

@@ -27,6 +27,9 @@ CAPABILITIES: tuple[type, ...] = (
     protocols.Convert,
     protocols.Gather,
 )
+# Younger than the first backends, some of which answer every protocol with the same object.
+_LATER_CAPABILITIES: tuple[type, ...] = (protocols.Compiler,)
+CAPABILITIES += _LATER_CAPABILITIES
 _ACCEPTED_VERSIONS = range(1, API_VERSION + 1)
 
 
@@ -52,7 +55,11 @@ class Driver:
             reason = f"cannot open {self.device}: {_describe(error)}"
             raise _refusal(self._plugin, kind, reason) from error
         for protocol, implementation in declared.items():
-            if implementation is not None:
+            if protocol in _LATER_CAPABILITIES and not any(
+                hasattr(implementation, name) for name in _members(protocol)
+            ):
+                declared[protocol] = None
+            elif implementation is not None:
                 _require(protocol, implementation, self._plugin, kind)
         if declared[protocols.HostMemory] is not None and self.info.total_bytes is None:
             self.info = dataclasses.replace(self.info, total_bytes=_host_bytes())
@@ -160,9 +167,12 @@ def _has(implementation: object, protocol: type, name: str) -> bool:
     return not inherited and hasattr(implementation, name)
 
 
+def _members(protocol: type) -> list[str]:
+    return [name for name in vars(protocol) if not name.startswith("_")]
+
+
 def _require(protocol: type, implementation: object, plugin: Plugin, kind: str) -> None:
-    members = [name for name in vars(protocol) if not name.startswith("_")]
-    if missing := [name for name in members if not _has(implementation, protocol, name)]:
+    if missing := [name for name in _members(protocol) if not _has(implementation, protocol, name)]:
         raise _refusal(
             plugin,
             kind,

@@ -2,7 +2,14 @@
 
 import re
 
-from tests.support.parts import MINILM, SMOLLM, need_checkpoint, need_device, need_module
+from tests.support.parts import (
+    MINILM,
+    SMOLLM,
+    need_checkpoint,
+    need_device,
+    need_kernels,
+    need_module,
+)
 from tests.support.processes import ROOT, run_python
 
 EXAMPLE = ROOT / "docs" / "examples" / "round_trip.py"
@@ -10,6 +17,7 @@ EXAMPLE = ROOT / "docs" / "examples" / "round_trip.py"
 
 def test_both_checkpoints_make_the_round_trip():
     need_module("safetensors")
+    need_kernels("opencl:0")
     need_device("opencl:1")
     need_checkpoint(MINILM)
     need_checkpoint(SMOLLM)

@@ -32,6 +32,18 @@ def need_device(device):
     return device
 
 
+def need_kernels(device):
+    """Return `device`, which must be able to build its kernels."""
+    from storage_core import Device
+    from storage_core.backend import Compiler
+    from storage_core.registry import open_driver
+
+    compiler = open_driver(Device(need_device(device))).capability(Compiler)
+    if compiler is not None and (problem := compiler.problem()):
+        missing(f"{device}: {problem}")
+    return device
+
+
 def need_checkpoint(model):
     """Return the path of a model's safetensors file, downloading it once."""
     hub = need_module("huggingface_hub")

@@ -60,6 +60,9 @@ class Capabilities:
     def allocate(self, nbytes):
         return Pinned(nbytes)
 
+    def problem(self):
+        return None
+
     def view(self, handle):
         return handle.native.data
 

@@ -166,6 +166,11 @@ def gather_loses_the_sign_of_a_stride(self, *arguments):
     right.Capabilities.gather(self, *others, tuple(map(abs, strides)), stream)
 
 
+@fault(right.Capabilities, "problem", "a_compiler_gives_one_steady_answer", "Compiler.problem ret")
+def compiler_problem_is_a_flag(self):
+    return False
+
+
 @fault(right.Capabilities, "copy_peer", "a_peer_copy_changes_exactly_its_range", "copy_peer puts")
 def peer_copy_swaps_its_offsets(self, target, offset, source, start, nbytes, stream):
     target.copy_from(start, source, offset, nbytes, stream)

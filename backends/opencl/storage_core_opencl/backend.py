@@ -41,6 +41,8 @@ class OpenCLBackend:
         match protocol:
             case protocols.Runtime:
                 return device
+            case protocols.Compiler:
+                return device.compiler
             case protocols.Streams:
                 return device.streams
             case protocols.Pinning:
@@ -63,5 +65,6 @@ class OpenCLBackend:
     def _open(self, index: int) -> Device:
         with self._lock:
             if index not in self._opened:
-                self._opened[index] = Device(self._natives()[index])
+                # A signal handler may open it meanwhile, and its context must stay the only one.
+                self._opened.setdefault(index, Device(self._natives()[index]))
             return self._opened[index]

@@ -2,6 +2,7 @@
 
 import pyopencl as cl
 
+from storage_core_opencl.compiler import Compiler
 from storage_core_opencl.streams import Streams
 
 
@@ -11,6 +12,7 @@ class Device:
     def __init__(self, native: cl.Device) -> None:
         self.native = native
         self.context = cl.Context([native])
+        self.compiler = Compiler(self.context)
         self.streams = Streams(self.context)
         self.shares_host_memory = _shares_host_memory(native)
 

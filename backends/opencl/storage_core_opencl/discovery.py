@@ -1,7 +1,12 @@
-"""Finds the devices of every OpenCL platform, and numbers them with the GPUs first."""
+"""Finds the devices of every OpenCL platform, and numbers them with the GPUs first.
+
+The devices of the PoCL that comes as a wheel are last, since it builds no kernels on a processor
+newer than itself. It is known by its version: a trial build would take up to a second a device.
+"""
 
 import pyopencl as cl
 
+_WHEEL_POCL_VERSION = "3.0-rc2"
 _REMEDY = "install your GPU's OpenCL driver, or pyopencl[pocl] to run on the CPU"
 
 
@@ -22,4 +27,8 @@ def find_devices() -> list[cl.Device]:
             findings.append(f"{platform.name}: {error}")
     if not devices:
         raise RuntimeError(f"no OpenCL device was found ({'; '.join(findings)}): {_REMEDY}")
-    return sorted(devices, key=lambda device: not device.type & cl.device_type.GPU)
+    return sorted(devices, key=_rank)
+
+
+def _rank(device: cl.Device) -> tuple[bool, bool]:
+    return not device.type & cl.device_type.GPU, device.driver_version == _WHEEL_POCL_VERSION

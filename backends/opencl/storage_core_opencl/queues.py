@@ -9,10 +9,14 @@ from __future__ import annotations
 import threading
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pyopencl as cl
 
+from storage_core_opencl.reentry import Section
+
 _COMPLETE = cl.command_execution_status.COMPLETE  # Pending states are above it, errors below.
+_SUBMITTING = Section()  # All executors share a lock.
 
 
 class Queue:
@@ -22,7 +26,7 @@ class Queue:
         # A reference of our own still works after the user's `with queue:` block has ended.
         self.native = cl.CommandQueue.from_int_ptr(native.int_ptr)
         self.context = native.context
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._copies: deque[cl.Event] = deque()
         self._failure: str | None = None
         self._relay = ThreadPoolExecutor(1, thread_name_prefix="storage-core-opencl")
@@ -53,8 +57,10 @@ class Queue:
         try:
             # The thread gets the gate before the queue does. No gate is then left without an
             # opener, and the thread never waits for work that is behind one of its later gates.
-            self._relay.submit(self._open_after, event, gate)
+            opener = _SUBMITTING.run(self._relay.submit, self._open_after, event, gate)
         except RuntimeError:  # The interpreter is exiting, and starts no more threads.
+            opener = None
+        if opener is None:
             event.synchronize()
         else:
             cl.enqueue_barrier(self.native, wait_for=[gate])
@@ -73,8 +79,14 @@ class Queue:
             return False
         ended = []  # Dropped outside the lock, since a host buffer may have any finalizer.
         with self._lock:
-            while self._copies and self._has_ended(self._copies[0]):
-                ended.append(self._copies.popleft())
+            while self._copies:
+                # A signal handler may come through here between two lines, and take the copy.
+                with suppress(IndexError, ValueError):
+                    copy = self._copies[0]
+                    if not self._has_ended(copy):
+                        break
+                    ended.append(copy)
+                    self._copies.remove(copy)
         return True
 
     def _has_ended(self, command: cl.Event) -> bool:

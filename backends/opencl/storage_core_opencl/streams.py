@@ -4,7 +4,6 @@ A stream is only a handle on a queue. The device owns the queue until its last w
 dropping a stream never blocks, and never hides work from `Streams.synchronize`.
 """
 
-import threading
 import weakref
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -34,7 +33,7 @@ class Stream:
         self.record().synchronize()
 
 
-@dataclass
+@dataclass(eq=False)
 class _Entry:
     """A queue, and the stream that it may outlive."""
 
@@ -58,8 +57,8 @@ class Streams:
 
     def __init__(self, context: cl.Context) -> None:
         self._context = context
-        self._lock = threading.Lock()
-        self._entries: list[_Entry] = []
+        # Each use is one atomic step. A lock would stop a signal handler that uses the device.
+        self._entries: set[_Entry] = set()
 
     def default(self) -> Stream:
         return self.create()
@@ -82,8 +81,7 @@ class Streams:
         return self._track(Stream(native))
 
     def synchronize(self) -> None:
-        with self._lock:
-            events = [entry.end() for entry in self._entries]
+        events = [entry.end() for entry in self._entries.copy()]
         # The stack runs every callback, even after one has raised for a failed queue.
         with ExitStack() as steps:
             steps.callback(self._forget_spent)
@@ -92,10 +90,8 @@ class Streams:
 
     def _track(self, stream: Stream) -> Stream:
         self._forget_spent()
-        with self._lock:
-            self._entries.append(_Entry(stream.queue, weakref.ref(stream)))
+        self._entries.add(_Entry(stream.queue, weakref.ref(stream)))
         return stream
 
     def _forget_spent(self) -> None:
-        with self._lock:
-            self._entries = [entry for entry in self._entries if not entry.is_spent()]
+        self._entries.difference_update([e for e in self._entries.copy() if e.is_spent()])

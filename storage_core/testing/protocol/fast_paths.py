@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import pytest
 
-from storage_core.backend import Convert, Fill, Gather
+from storage_core.backend import Compiler, Convert, Fill, Gather
 from storage_core.dtypes import NAMES
 from storage_core.testing.probe import DeviceTests, Probe
 from storage_core.testing.protocol.required import require_only_range
@@ -48,6 +48,13 @@ def require_done_or_declined(
 
 
 class FastPathTests(DeviceTests):
+    def test_a_compiler_gives_one_steady_answer(self, probe: Probe) -> None:
+        compiler = probe.need(Compiler)
+        first, second = compiler.problem(), compiler.problem()
+        valid = first is None or (isinstance(first, str) and len(first.splitlines()) == 1)
+        require(valid, "Compiler.problem returns None or one line", f"it returned {first!r}")
+        require(first == second, "Compiler.problem never changes", f"{first!r}, then {second!r}")
+
     def test_fill_changes_exactly_its_range(self, probe: Probe) -> None:
         filler = probe.need(Fill)
         for size in ITEM_SIZES:

@@ -5,16 +5,17 @@ from types import SimpleNamespace
 import pytest
 
 import storage_core as sc
-from tests.support.parts import need_module
+from tests.support.parts import missing, need_module
 from tests.support.processes import run_python
 
 cl = need_module("pyopencl")
 plugin = need_module("storage_core_opencl")
 
 
-def platform_with(**types):
+def platform_with(version="1.0", **types):
+    sizes = {"global_mem_size": 4096, "max_mem_alloc_size": 1024}
     devices = [
-        SimpleNamespace(name=name, type=type_, global_mem_size=4096, max_mem_alloc_size=1024)
+        SimpleNamespace(name=name, type=type_, driver_version=version, **sizes)
         for name, type_ in types.items()
     ]
     return SimpleNamespace(name="working", get_devices=lambda: devices)
@@ -33,6 +34,28 @@ def test_gpus_come_first_and_otherwise_the_order_is_kept(monkeypatch):
     cpu, gpu = cl.device_type.CPU, cl.device_type.GPU
     platforms = platform_with(a=cpu, b=gpu), platform_with(c=cpu, d=gpu | cl.device_type.DEFAULT)
     assert names_found(monkeypatch, *platforms) == ["b", "d", "a", "c"]
+
+
+def test_the_pocl_wheel_comes_last_whatever_the_loaders_order(monkeypatch):
+    cpu = cl.device_type.CPU
+    platforms = platform_with("3.0-rc2", wheel=cpu), platform_with(system=cpu)
+    assert names_found(monkeypatch, *platforms) == ["system", "wheel"]
+
+
+def test_the_systems_driver_is_found_and_preferred_beside_the_pocl_wheel(device, tmp_path):
+    need_module("pocl_binary_distribution")
+    program = """
+        import storage_core as sc
+        for device in sc.devices():
+            if device.kind == "opencl":
+                print(sc.runtime(device).devices[0].platform.version)
+    """
+    (wheel,) = set(run_python(program, env={"OCL_ICD_VENDORS": str(tmp_path)}).stdout.splitlines())
+    both = run_python(program).stdout.splitlines()
+    if set(both) == {wheel}:
+        missing("the system has no OpenCL driver")
+    assert both[0] != wheel == both[-1]
+    assert f"PoCL {plugin.discovery._WHEEL_POCL_VERSION} " in wheel
 
 
 def test_a_broken_platform_does_not_hide_the_others(monkeypatch):

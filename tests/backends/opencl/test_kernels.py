@@ -11,12 +11,17 @@ import pytest
 
 import storage_core as sc
 from storage_core.backend import Convert, Streams
-from tests.support.parts import need_module
+from tests.support.parts import need_kernels, need_module
 
 cl = need_module("pyopencl")
 
 NARROW = [np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)]
 FLOATS = [np.dtype(np.float32), *NARROW]
+
+
+@pytest.fixture
+def device(device):
+    return need_kernels(device)
 
 
 @contextmanager
