@@ -1,61 +1,67 @@
 """Pins the public names and signatures, which every later release must keep.
 
-After adding a name, run `python -m tests.test_public_api > tests/public_api.txt`.
+After adding a name or an optional parameter, run `python -m tests.test_public_api`. It adds the
+new lines to tests/public_api.txt. A signature's older lines stay, since their calls must work.
 """
 
-import dataclasses
-import inspect
 from pathlib import Path
 
-import storage_core
-import storage_core.backend
-import storage_core.testing
+import pytest
+
+from tests.support.public_api import binds_alike, broken, describe
 
 PINNED = Path(__file__).with_name("public_api.txt")
-SPECIAL = {
-    *("__array__", "__cuda_array_interface__", "__dlpack__", "__dlpack_device__"),
-    *("__copy__", "__deepcopy__", "__enter__", "__getitem__", "__len__"),
-}
-
-
-def signature(function):
-    """Give the parameters with their kinds and defaults. Annotations may be reworded."""
-    parameters = inspect.signature(function).parameters.values()
-    return str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters]))
-
-
-def describe_class(name, cls):
-    if issubclass(cls, Exception):
-        yield f"{name}: {', '.join(sorted(base.__name__ for base in cls.__bases__))}"
-        return
-    is_protocol = getattr(cls, "_is_protocol", False)
-    yield name if is_protocol else f"{name}{signature(cls)}"
-    fields = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
-    declared = {*inspect.get_annotations(cls), *(field.name for field in fields)}
-    for member in sorted({*dir(cls), *declared}):
-        if member in SPECIAL or not member.startswith("_"):
-            value = getattr(cls, member, None)
-            yield f"{name}.{member}{signature(value) if inspect.isfunction(value) else ''}"
-
-
-def describe():
-    for module in (storage_core, storage_core.backend, storage_core.pickles):
-        for name in sorted(module.__all__):
-            value, path = getattr(module, name), f"{module.__name__}.{name}"
-            if inspect.isclass(value):
-                yield from describe_class(path, value)
-            else:
-                yield f"{path}{signature(value) if callable(value) else ''}"
-    yield from (f"storage_core.testing.{name}" for name in storage_core.testing.__all__)
 
 
 def test_no_public_name_or_signature_has_changed():
-    assert sorted(set(PINNED.read_text().splitlines()) - set(describe())) == []
+    assert broken(PINNED.read_text().splitlines()) == []
 
 
 def test_every_public_name_is_pinned():
     assert sorted(set(describe()) - set(PINNED.read_text().splitlines())) == []
 
 
+@pytest.mark.parametrize(
+    ("new", "is_compatible"),
+    [
+        ("(a, b=1, *, c=None)", True),
+        ("(a, b=1, d=0, *, c=None)", True),
+        ("(a=0, b=1, *, d=0, c=None)", True),
+        ("(a, b=1, c=None)", True),
+        ("(a, d=0, b=1, *, c=None)", False),
+        ("(a, b=1, *, c=None, d)", False),
+        ("(a, b=True, *, c=None)", False),
+        ("(a, b, *, c=None)", False),
+        ("(a, *, b=1, c=None)", False),
+        ("(a, /, b=1, *, c=None)", False),
+        ("(x, b=1, *, c=None)", False),
+        ("(a, b=1)", False),
+    ],
+)
+def test_a_signature_may_only_gain_what_old_calls_do_not_notice(new, is_compatible):
+    assert binds_alike("(a, b=1, *, c=None)", new) == is_compatible
+
+
+def test_a_lost_name_parameter_or_base_is_reported():
+    lost = [
+        "storage_core.gone()",
+        "storage_core.devices(kind=None)",
+        "storage_core.Storage.nbytes(self)",
+        "storage_core.Storage.clone",
+        "storage_core.BorrowError: KeyError, StorageError",
+    ]
+    assert broken([*lost, "storage_core.empty(n)"]) == lost
+
+
+def pin_new_lines():
+    """Put each new line after the one that precedes it in the description."""
+    lines, position = PINNED.read_text().splitlines(), 0
+    for line in describe():
+        if line not in lines:
+            lines.insert(position, line)
+        position = lines.index(line) + 1
+    PINNED.write_text("\n".join(lines) + "\n")
+
+
 if __name__ == "__main__":
-    print(*describe(), sep="\n")
+    pin_new_lines()

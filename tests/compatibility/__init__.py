@@ -1,0 +1,1 @@
+"""What was written or stored with the first release still works. Never edit samples/."""
