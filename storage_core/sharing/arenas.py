@@ -6,6 +6,7 @@ maker hands ranges out, and none twice: it cannot know when the others have fini
 
 from __future__ import annotations
 
+import ctypes
 import errno
 import mmap
 import multiprocessing
@@ -28,18 +29,26 @@ from storage_core.sizes import MIB, aligned, format_bytes
 
 # Pages that were never reserved cost nothing.
 _SMALLEST = 64 * MIB
+_MAP_FIXED = 0x10
 
 
 class Arena:
-    """One mapped file, whose `key` is the same in every process. It owns `descriptor`."""
+    """One mapped file, whose `key` is the same in every process. It owns `descriptor`.
 
-    def __init__(self, key: bytes, descriptor: int, size: int) -> None:
-        weakref.finalize(self, os.close, descriptor).atexit = False
+    Without `keep`, it closes that at once. The memory then works as ever, but cannot be sent on.
+    """
+
+    def __init__(self, key: bytes, descriptor: int, size: int, *, keep: bool) -> None:
+        self._close = weakref.finalize(self, os.close, descriptor)
+        self._close.atexit = False
         self.key = key
         self.descriptor = descriptor
         self.size = size
         self.used = 0
-        self.memory = mmap.mmap(descriptor, size)
+        self.can_be_sent = keep
+        self.memory = mmap.mmap(descriptor, size) if keep else _map_untracked(descriptor, size)
+        if not keep:
+            self._close()
         self._allocations: weakref.WeakValueDictionary[int, Allocation]
         self._allocations = weakref.WeakValueDictionary()
 
@@ -85,10 +94,10 @@ def mapped(key: bytes) -> Arena | None:
     return _mapped.get(key)
 
 
-def attach(key: bytes, descriptor: int, size: int) -> Arena:
+def attach(key: bytes, descriptor: int, size: int, *, keep: bool = True) -> Arena:
     """Take over the descriptor of an arena, which this process may have mapped already."""
     with _lock, typed_errors(size):
-        return _mapped.setdefault(key, Arena(key, descriptor, size))
+        return _mapped.setdefault(key, Arena(key, descriptor, size, keep=keep))
 
 
 @contextmanager
@@ -147,6 +156,19 @@ def _create(nbytes: int) -> Arena:
         # A worker drops each result that it sends, and each would then need a new arena.
         _kept[:] = [arena]
     return arena
+
+
+def _map_untracked(descriptor: int, size: int) -> mmap.mmap:
+    """Map a file over a blank `mmap`, since before Python 3.13 one of a file keeps a descriptor."""
+    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    call = ctypes.CDLL(None, use_errno=True).mmap
+    call.restype = ctypes.c_void_p
+    call.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+    access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
+    if call(address, size, access, flags, descriptor, 0) != address:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return memory
 
 
 def _nameless_file() -> int:

@@ -14,7 +14,8 @@ import threading
 import time
 from contextlib import suppress
 from multiprocessing import util
-from typing import NamedTuple
+from multiprocessing.queues import Queue
+from typing import Any, NamedTuple
 
 from storage_core.forks import after_fork
 from storage_core.sharing.arenas import Arena
@@ -31,11 +32,16 @@ class Ticket(NamedTuple):
     secret: bytes
 
 
+class _Loan(NamedTuple):
+    arena: Arena
+    sender: threading.Thread
+
+
 class _Lender:
     """This process's open loans, and the thread that settles them."""
 
     def __init__(self) -> None:
-        self.loans: dict[bytes, Arena] = {}
+        self.loans: dict[bytes, _Loan] = {}
         self.address = b"\0storage_core-" + os.urandom(_SECRET_BYTES).hex().encode()
         self.listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self.listener.settimeout(None)
@@ -54,9 +60,9 @@ class _Lender:
         with connection:
             connection.settimeout(_PATIENCE_SECONDS)
             secret = connection.recv(_SECRET_BYTES)
-            arena = self.loans.get(secret)
+            loan = self.loans.get(secret)
             try:
-                socket.send_fds(connection, [b"."], [arena.descriptor] if arena else [])
+                socket.send_fds(connection, [b"."], [loan.arena.descriptor] if loan else [])
             finally:
                 # Only now, since this process may exit as soon as it has no loans.
                 self.loans.pop(secret, None)
@@ -72,7 +78,7 @@ def lend(arena: Arena) -> Ticket:
     with _lock:
         if _lender is None:
             _lender = _Lender()
-        _lender.loans[secret] = arena
+        _lender.loans[secret] = _Loan(arena, threading.current_thread())
         return Ticket(_lender.address, secret)
 
 
@@ -92,10 +98,23 @@ def redeem(ticket: Ticket) -> int | None:
 
 def _linger() -> None:
     deadline = time.monotonic() + LINGER_SECONDS
-    while multiprocessing.parent_process() and _lender and _lender.loans:
-        if time.monotonic() > deadline:
+    abandoned = _abandoned_feeders()
+    while multiprocessing.parent_process() and _lender and time.monotonic() < deadline:
+        if all(loan.sender in abandoned for loan in _lender.loans.copy().values()):
             return
         time.sleep(0.005)
+
+
+def _abandoned_feeders() -> list[threading.Thread]:
+    """Return the threads that send for those of this worker's queues that it has given up on.
+
+    With `cancel_join_thread`, a worker says that its exit must not wait for a queue's messages.
+    A DataLoader's workers do so when its loop is left, and nobody will read their last batches.
+    """
+    process = multiprocessing.current_process()
+    arguments = (*getattr(process, "_args", ()), *getattr(process, "_kwargs", {}).values())
+    queues: list[Any] = [each for each in arguments if isinstance(each, Queue)]
+    return [queue._thread for queue in queues if queue._joincancelled]
 
 
 def _linger_at_exit(_: object = None) -> None:

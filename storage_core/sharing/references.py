@@ -7,11 +7,13 @@ A pickler sends each arena once, however many objects in the message lie in it.
 from __future__ import annotations
 
 import os
+import sys
+import threading
 from multiprocessing import context, reduction
-from typing import Any
+from typing import Any, NoReturn
 
 from storage_core import dtypes, pickles
-from storage_core.errors import DeviceUnavailableError
+from storage_core.errors import BackendError, DeviceUnavailableError, StorageError
 from storage_core.sharing import arenas, loans
 from storage_core.sharing.arenas import Arena
 from storage_core.storage import Storage, window
@@ -19,6 +21,23 @@ from storage_core.tensor import Tensor
 
 # A reducer is not told the protocol, and what it returns for this one suits them all.
 _BY_VALUE = 4
+# Received arenas leave so many descriptors to the program, or a quarter of a low limit.
+_SPARE_DESCRIPTORS = 64
+
+
+class Unreceived:
+    """Stands in a Pool's result for an object whose memory did not arrive. Any use raises why."""
+
+    def __init__(self, error: StorageError) -> None:
+        self._kind, self._message = type(error), str(error)
+
+    def __repr__(self) -> str:
+        return f"<not received: {self._message}>"
+
+    def _fail(self, *_: object, **__: object) -> NoReturn:
+        raise self._kind(self._message)
+
+    __getattr__ = __getitem__ = __setitem__ = __len__ = __iter__ = __reduce_ex__ = _fail
 
 
 def register() -> None:
@@ -32,7 +51,11 @@ def _reduce_tensor(tensor: Tensor) -> tuple[Any, ...]:
     if arenas.home_of(tensor.storage._allocation) is None:
         return pickles.reduce(tensor, _BY_VALUE)
     geometry = (tensor.shape, tensor.strides, tensor.offset, tensor.requires_grad)
-    return pickles.tensor_over, (tensor.storage, *geometry)
+    return _tensor_over, (tensor.storage, *geometry)
+
+
+def _tensor_over(storage: Storage | Unreceived, *geometry: Any) -> Tensor | Unreceived:
+    return storage if isinstance(storage, Unreceived) else pickles.tensor_over(storage, *geometry)
 
 
 def _reduce_storage(storage: Storage) -> tuple[Any, ...]:
@@ -45,20 +68,49 @@ def _reduce_storage(storage: Storage) -> tuple[Any, ...]:
 
 
 def _storage_in(
-    arena: Arena, first: int, nbytes: int, start: int, count: int, dtype: str, readonly: bool
-) -> Storage:
+    arena: Arena | Unreceived,
+    first: int,
+    nbytes: int,
+    start: int,
+    count: int,
+    dtype: str,
+    readonly: bool,
+) -> Storage | Unreceived:
+    if isinstance(arena, Unreceived):
+        return arena
     return window(arena.allocation(first, nbytes), start, count, dtypes.resolve(dtype), readonly)
 
 
 def _reduce_arena(arena: Arena) -> tuple[Any, ...]:
+    if not arena.can_be_sent:
+        raise BackendError(
+            "This shared memory cannot be sent on: it arrived when this process was short of "
+            "descriptors. Raise `ulimit -n`, or send to_shared(x.clone())."
+        )
     if context.get_spawning_popen() is not None:
         return _inherit, (arena.key, arena.size, reduction.DupFd(arena.descriptor))
     with arenas.typed_errors(arena.size):
-        return _borrow, (arena.key, arena.size, os.getpid(), loans.lend(arena))
+        return _receive, (arena.key, arena.size, os.getpid(), loans.lend(arena))
 
 
 def _inherit(key: bytes, size: int, passed: Any) -> Arena:
     return _attach(key, passed.detach(), size)
+
+
+def _receive(key: bytes, size: int, sender: int, ticket: loans.Ticket) -> Arena | Unreceived:
+    try:
+        return _borrow(key, size, sender, ticket)
+    except StorageError as error:
+        if not _collects_for_a_pool():
+            raise
+        return Unreceived(error)
+
+
+def _collects_for_a_pool() -> bool:
+    """Say whether this thread reads a Pool's results. If it raised, the Pool would hang."""
+    pool = sys.modules.get("multiprocessing.pool")
+    target = getattr(threading.current_thread(), "_target", None)
+    return pool is not None and target is pool.Pool._handle_results
 
 
 def _borrow(key: bytes, size: int, sender: int, ticket: loans.Ticket) -> Arena:
@@ -81,4 +133,7 @@ def _borrow(key: bytes, size: int, sender: int, ticket: loans.Ticket) -> Arena:
 def _attach(key: bytes, descriptor: int, size: int) -> Arena:
     # Otherwise any program that this process starts would keep the memory alive.
     os.set_inheritable(descriptor, False)
-    return arenas.attach(key, descriptor, size)
+    # Descriptors are handed out lowest first, so a high one means that few are left.
+    limit = os.sysconf("SC_OPEN_MAX")
+    keep = descriptor < limit - min(_SPARE_DESCRIPTORS, limit // 4)
+    return arenas.attach(key, descriptor, size, keep=keep)

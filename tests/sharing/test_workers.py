@@ -5,6 +5,7 @@ import textwrap
 
 import pytest
 
+from tests.support.parts import need_module
 from tests.support.processes import run_python
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="shared memory needs Linux")
@@ -183,4 +184,82 @@ def test_nothing_is_left_when_every_holder_is_killed(tmp_path):
             pass
         else:
             raise AssertionError("the memory outlived its holders")
+    """)
+
+
+def test_results_of_200_short_lived_workers_fit_under_a_limit_of_128_descriptors():
+    run("""
+        workers.share_number(0)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
+        with context.Pool(2, maxtasksperchild=1) as pool:
+            results = pool.map_async(workers.share_number, range(200), chunksize=1).get(45)
+            assert [each.tolist() for each in results] == [[n] * 3 for n in range(200)]
+            pool.apply(workers.fill, (results[0], 9))
+            assert results[0].tolist() == [9] * 3
+            try:
+                pool.apply(workers.fill, (results[-1], 9))
+            except sc.BackendError as error:
+                assert "to_shared(x.clone())" in str(error)
+            else:
+                raise AssertionError("it was sent without a descriptor")
+            pool.apply(workers.fill, (sc.to_shared(results[-1].clone()), 9))
+        # It is shared all the same: a forked child writes to it.
+        finish(start(workers.fill, results[-1], 5))
+        assert results[-1].tolist() == [5] * 3
+    """)
+
+
+def test_a_pool_result_that_cannot_be_received_raises_on_use_and_the_pool_goes_on():
+    run("""
+        workers.share_number(0)
+        with context.Pool(1, maxtasksperchild=1) as pool:
+            later = context.Event()
+            initial = multiprocessing.active_children()
+            # The callback keeps the Pool from reading until the next worker has come and gone.
+            pool.apply_async(int, callback=lambda _: later.wait(20))
+            lost = pool.apply_async(workers.share_and_die)
+            while not (second := set(multiprocessing.active_children()) - set(initial)):
+                time.sleep(0.01)
+            while second & set(multiprocessing.active_children()):
+                time.sleep(0.01)
+            later.set()
+            for result in lost.get(10).values():
+                try:
+                    result.tobytes()
+                except sc.DeviceUnavailableError as error:
+                    assert "has ended" in str(error)
+                else:
+                    raise AssertionError("memory came from nowhere")
+            assert pool.apply(workers.share_number, (4,)).tolist() == [4] * 3
+    """)
+
+
+def test_a_worker_waits_only_for_the_queues_that_it_has_not_given_up_on():
+    run("""
+        workers.share_number(0)
+        replies, abandoned = context.Queue(), context.Queue()
+        worker = start(workers.reply_and_give_up, replies, abandoned)
+        worker.join(0.5)
+        assert replies.get().tolist() == [7, 7, 7]
+        worker.join(3)
+        assert worker.exitcode == 0
+    """)
+
+
+def test_the_workers_of_a_data_loader_that_is_left_early_end_at_once():
+    need_module("torch")
+    run("""
+        from torch.utils.data import DataLoader
+        loader = DataLoader(
+            range(100), None, num_workers=2, collate_fn=workers.share_number,
+            multiprocessing_context=context,
+        )
+        batches = iter(loader)
+        first = next(batches)
+        time.sleep(0.3)  # The workers send batches that nobody will read.
+        children, began = multiprocessing.active_children(), time.monotonic()
+        del batches
+        assert time.monotonic() - began < 4
+        assert [child.exitcode for child in children] == [0, 0]
+        assert first.tolist() == [0] * 3
     """)

@@ -1,6 +1,7 @@
 """What the tests run in other processes. Importing no more than this keeps them quick to start."""
 
 import os
+import signal
 from contextlib import suppress
 from pathlib import Path
 
@@ -48,3 +49,20 @@ def number_all(requests, count):
     for number, storage in enumerate(storages):
         storage.fill(number)
     assert len(arena_descriptors()) <= 4
+
+
+def share_number(number):
+    return sc.to_shared(sc.full(3, number))
+
+
+def share_and_die():
+    """Return shared memory, and be killed before anyone has fetched it."""
+    shared = sc.to_shared({"storage": sc.zeros(2), "tensor": sc.astensor([1.0])})
+    signal.setitimer(signal.ITIMER_REAL, 0.3)
+    return shared
+
+
+def reply_and_give_up(replies, abandoned):
+    abandoned.put(share_number(1))
+    abandoned.cancel_join_thread()
+    reply(replies)
