@@ -18,11 +18,11 @@ _DESCRIPTORS = "/proc/self/fd"
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Give a new file, which takes the name and the permissions of `path` if the block succeeds.
+    """Give a new file, which takes the name, owner and permissions of `path` if all goes well.
 
     A link at `path` is replaced, not followed: its target may be a blob that a cache shares.
     """
-    permissions = _permissions(path)
+    old = _status(path)
     temporary = f".storage-core-{os.urandom(8).hex()}.tmp"
     folder = os.open(path.parent, os.O_RDONLY | os.O_DIRECTORY)
     try:
@@ -30,14 +30,20 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
         descriptor = os.open(temporary, flags, 0o666, dir_fd=folder) if unnamed is None else unnamed
         with open(descriptor, "wb") as file:
-            if permissions is not None:
+            if old is not None:
+                with suppress(OSError):  # Only a member may choose a group.
+                    os.fchown(descriptor, -1, old.st_gid)
                 with suppress(OSError):  # Not every file system has permissions.
-                    os.fchmod(descriptor, permissions)
+                    os.fchmod(descriptor, old.st_mode & 0o777)
             yield file
             file.flush()
             os.fsync(descriptor)
             if unnamed is not None:
                 os.link(f"{_DESCRIPTORS}/{unnamed}", temporary, dst_dir_fd=folder)
+            if old is not None:
+                # Only root may give a file away. It comes last, as linking can need the owner.
+                with suppress(OSError):
+                    os.fchown(descriptor, old.st_uid, -1)
         os.replace(temporary, path.name, src_dir_fd=folder, dst_dir_fd=folder)
         with suppress(OSError):  # The file is in place, and not every system can sync a folder.
             os.fsync(folder)
@@ -52,16 +58,16 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         os.close(folder)
 
 
-def _permissions(path: Path) -> int | None:
+def _status(path: Path) -> os.stat_result | None:
     try:
-        mode = path.stat().st_mode
+        status = path.stat()
     except FileNotFoundError:
         return None
-    if stat.S_ISDIR(mode):
+    if stat.S_ISDIR(status.st_mode):
         raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), str(path))
-    if not stat.S_ISREG(mode):
+    if not stat.S_ISREG(status.st_mode):
         raise InvalidArgumentError(f"{printable(path)} is a pipe or a device. Save to a file.")
-    return mode & 0o777
+    return status
 
 
 def _open_unnamed(folder: int) -> int | None:

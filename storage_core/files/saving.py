@@ -11,7 +11,7 @@ from storage_core.errors import InvalidArgumentError, StorageError, UnsupportedD
 from storage_core.files import header, paths
 from storage_core.files.atomic import replacing
 from storage_core.files.text import is_text, printable, quoted
-from storage_core.interop.sources import borrow
+from storage_core.interop.sources import borrow, lets_go
 from storage_core.memory import ordering, staging
 from storage_core.memory.allocation import Span, allocate_pinned
 from storage_core.memory.guards import Claim
@@ -19,6 +19,7 @@ from storage_core.memory.place import SLOT_BYTES
 from storage_core.memory.region import Region
 
 
+@lets_go
 def save(
     path: paths.PathLike,
     tensors: Mapping[str, object],

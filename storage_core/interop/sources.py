@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import numbers
+import sys
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -71,22 +72,26 @@ def lets_go(function: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(function)
     def wrapper(*arguments: P.args, **keywords: P.kwargs) -> T:
+        handled = sys.exception()
         try:
             return function(*arguments, **keywords)
-        except StorageError as error:
-            _clear_frames(error)
+        except BaseException as error:
+            _clear_frames(error, handled)
             del arguments, keywords
             raise
 
     return wrapper
 
 
-def _clear_frames(error: BaseException) -> None:
+def _clear_frames(error: BaseException, handled: BaseException | None) -> None:
+    """Clear the chain of `error`, as far as the one that the caller was already handling."""
     import traceback
 
-    # Any other context is an error that the caller was handling, whose frames are not ours.
-    ours = error.__context__ if isinstance(error.__context__, StorageError) else None
-    for failure in filter(None, (error, error.__cause__, ours)):
+    chain = [error]
+    for failure in chain:
+        for link in (failure.__cause__, failure.__context__):
+            if link is not None and link is not handled and link not in chain:
+                chain.append(link)
         traceback.clear_frames(failure.__traceback__)
 
 
