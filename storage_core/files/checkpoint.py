@@ -1,15 +1,17 @@
 """Opens the files of a checkpoint, and finds the wanted tensors in them.
 
 Each file stays open from its header to its last byte, so one that is replaced meanwhile, as by a
-save, is still read whole.
+save, is still read whole. One that is overwritten in place is caught by `require_unchanged`.
 """
 
 from __future__ import annotations
 
 import difflib
 import errno
+import functools
 import os
 import stat
+import time
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -23,6 +25,8 @@ from storage_core.files.text import MOST_JSON_BYTES, parse_object, printable, qu
 
 # Looking for a near miss takes a tenth of a millisecond for each name.
 _MOST_CANDIDATES = 2000
+# Files are stamped by a clock that ticks at least this often, in seconds.
+_TICK = 0.01
 
 
 class File:
@@ -36,7 +40,19 @@ class File:
         status = os.fstat(self.descriptor)
         if not stat.S_ISREG(status.st_mode):
             raise FileFormatError("this is not a regular file. Save the data to one first.")
-        self.size = status.st_size
+        self.size, self._modified = status.st_size, status.st_mtime_ns
+        # A second write within the tick of the last would leave the same stamp, so read after it.
+        if 0 <= (age := time.time() - status.st_mtime) < _TICK:
+            time.sleep(_TICK - age)
+
+    def require_unchanged(self) -> None:
+        """Raise if the file was written since it was opened, as what was read may be a mixture."""
+        status = os.fstat(self.descriptor)
+        if (status.st_size, status.st_mtime_ns) != (self.size, self._modified):
+            raise FileFormatError(
+                f"{printable(self.path)}: the file was changed while it was being read. "
+                "Load it again once it is complete."
+            )
 
     def read(self, position: int, most: int) -> bytes:
         return os.pread(self.descriptor, most, position)
@@ -95,15 +111,17 @@ def _from_index(
     """Open the shards of an index. `rival` is a file that the user may have meant instead."""
     with _blaming(index):
         homes = _weight_map(File(index, stack))
-        if rival is not None and rival.exists() and rival not in homes.values():
+        listed = (index.parent / shard for shard in homes.values())
+        if rival is not None and rival.exists() and rival not in listed:
             raise FileFormatError(
                 f"the folder holds several checkpoints: this index, and {rival.name}, which it "
                 "does not list. Name the one to load."
             )
     shards: dict[Path, dict[str, Stored]] = {}
+    locate = functools.cache(index.parent.joinpath)
     found = []
     for name in _select(wanted, homes, index):
-        home = homes[name]
+        home = locate(homes[name])
         if home not in shards:
             try:
                 shards[home] = _from_file(home, stack)
@@ -123,7 +141,7 @@ def _from_index(
     return found
 
 
-def _weight_map(index: File) -> dict[str, Path]:
+def _weight_map(index: File) -> dict[str, str]:
     refuse_impostor(index.read(0, SAMPLE_BYTES))
     if index.size > MOST_JSON_BYTES:
         raise FileFormatError(f"the index is too large: {index.size} bytes, above 100 MB.")
@@ -133,11 +151,12 @@ def _weight_map(index: File) -> dict[str, Path]:
             "this JSON has no weight_map, so it is not a *.safetensors.index.json. "
             "Name that file or its folder."
         )
-    shards: dict[str, Path] = {}
+    checked: set[str] = set()
     for shard in homes.values():
-        if not isinstance(shard, str) or shard not in shards:
-            shards[shard] = paths.shard_path(index.path, shard)
-    return {name: shards[shard] for name, shard in homes.items()}
+        if not isinstance(shard, str) or shard not in checked:
+            paths.check_shard(index.path, shard)
+            checked.add(shard)
+    return homes
 
 
 def _as_names(names: Iterable[str] | None) -> list[str] | None:

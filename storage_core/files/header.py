@@ -17,7 +17,7 @@ from storage_core import dtypes
 from storage_core.dtypes import DType
 from storage_core.errors import FileFormatError, InvalidArgumentError
 from storage_core.files.impostors import SAMPLE_BYTES, refuse_impostor
-from storage_core.files.text import MOST_JSON_BYTES, is_text, parse_object, quoted
+from storage_core.files.text import MOST_JSON_BYTES, is_text, parse_members, quoted
 from storage_core.layout import MAX_AXES, Axes
 
 METADATA = "__metadata__"
@@ -51,13 +51,16 @@ class Entry(NamedTuple):
 def parse(read: Callable[[int, int], bytes], size: int) -> dict[str, Entry]:
     """Check a file of `size` bytes, given `read(position, most)`, and return its tensors."""
     length = _header_length(read(0, SAMPLE_BYTES), size)
-    fields = parse_object(read(_PREFIX_BYTES, length).rstrip(b"\0 \t\r\n"), "header")
-    metadata = fields.pop(METADATA, None)
-    if metadata is not None and not is_metadata(metadata):
-        raise FileFormatError(f"{METADATA} must map strings to strings, not {quoted(metadata)}.")
+    text = read(_PREFIX_BYTES, length).rstrip(b"\0 \t\r\n")
     body = _PREFIX_BYTES + length
     entries = {}
-    for name, description in fields.items():
+    for name, description in parse_members(text, "header", METADATA):
+        if name == METADATA:
+            if description is not None and not is_metadata(description):
+                raise FileFormatError(
+                    f"{METADATA} must map strings to strings, not {quoted(description)}."
+                )
+            continue
         try:
             entries[name] = _entry(name, description, body)
         except FileFormatError as error:

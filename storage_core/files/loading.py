@@ -72,6 +72,8 @@ def load(
                 read_all([(stored, regions[stored.entry.name]) for stored in copied], place, report)
             if unread := _bytes_of(tensors if place.is_meta else mapped):
                 report(unread)
+            for file in {file for file, _ in tensors}:
+                file.require_unchanged()
             regions |= _map(mapped)
             return {entry.name: tensor_of(regions[entry.name]) for _, entry in tensors}
         except BaseException:

@@ -50,8 +50,8 @@ def choose(folder: Path) -> Path:
     )
 
 
-def shard_path(index: Path, name: object) -> Path:
-    """Return where a shard is. The name must stay in the folder, though a link there need not."""
+def check_shard(index: Path, name: object) -> None:
+    """Require that a shard's name stays in the folder, though a link there need not."""
     if not isinstance(name, str) or not is_text(name) or not name or "\0" in name:
         raise FileFormatError(f"the shard {quoted(name)} is not a file name.")
     # Windows has every way out that other systems have, and more.
@@ -61,4 +61,3 @@ def shard_path(index: Path, name: object) -> Path:
             f"the shard name {quoted(name)} leaves the folder. An index may name nothing outside "
             f"{printable(index.parent)}."
         )
-    return index.parent / name

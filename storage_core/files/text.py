@@ -1,4 +1,8 @@
-"""Text from files that nobody has vouched for: parsed within bounds, and safe to print."""
+"""Text from files that nobody has vouched for: parsed within bounds, and safe to print.
+
+Three bytes of JSON can become seventy of Python objects. So a scan counts the values before any is
+built, and a long header is parsed in parts, each of which is checked before the next.
+"""
 
 from __future__ import annotations
 
@@ -6,17 +10,24 @@ import json
 import re
 import reprlib
 from collections import Counter
-from itertools import accumulate
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from storage_core.errors import FileFormatError
 
 MOST_JSON_BYTES = 100_000_000
 _DEEPEST = 32
+# So many values may be parsed at once, or one for each `_BYTES_PER_VALUE` if that is more.
+# An index of a real model spends more than that on each tensor.
+_MOST_VALUES = 500_000
+_BYTES_PER_VALUE = 64
+_SCAN_BYTES = 1 << 18
 
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
-_STEPS = dict(zip(b"[{]}", (1, 1, -1, -1), strict=True))
-_STRING = re.compile(rb'"[^"]*"?')
+_IS_MARK = bytes(byte in b'"[]{},' for byte in range(256))
+_STEPS = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)])
+_OBJECT = re.compile(rb"(\xef\xbb\xbf)?\s*\{")
 
 _brief = reprlib.Repr()
 _brief.maxstring, _brief.maxlevel, _brief.maxlist = 200, 2, 8
@@ -37,31 +48,98 @@ def is_text(value: object) -> bool:
     return isinstance(value, str) and (value.isascii() or not re.search("[\ud800-\udfff]", value))
 
 
+class _Part(NamedTuple):
+    """Whole members of the outermost object, and about how many values they hold."""
+
+    start: int
+    end: int
+    values: int
+
+
 def parse_object(raw: bytes, what: str) -> dict[str, Any]:
-    """Parse the JSON object that a file holds as its `what`."""
-    if _is_too_deep(raw):
-        raise FileFormatError(f"the {what} is nested more than {_DEEPEST} levels deep.")
+    """Parse the JSON object that a file holds as its `what`, all at once."""
+    return _parse(raw, _Part(0, len(raw), sum(part.values for part in _split(raw, what))), what)
+
+
+def parse_members(raw: bytes, what: str, divisible: str) -> Iterator[tuple[str, Any]]:
+    """Yield the keys and values of a JSON object, with only a part of them in memory at a time.
+
+    If the object under the key `divisible` is very large, it comes as several smaller ones.
+    """
+    opening = re.compile(rb'\s*(?:\A\{\s*)?"%b"\s*:\s*(?=\{)' % divisible.encode())
+    seen: set[str] = set()
+    for part in _split(raw, what):
+        large = opening.match(raw, part.start) if part.values > _MOST_VALUES else None
+        members = {divisible: None} if large else _parse(raw, part, what)
+        if not seen.isdisjoint(members):
+            raise _duplicate(min(seen.intersection(members)))
+        seen.update(members)
+        if large:
+            inner = raw[large.end() : part.end].removesuffix(b"}" if part.end == len(raw) else b"")
+            yield from ((divisible, _parse(inner, piece, what)) for piece in _split(inner, what))
+        else:
+            yield from members.items()
+        del members
+
+
+def _split(raw: bytes, what: str) -> list[_Part]:
+    """Cut an object at commas between its members. A member longer than a scan is a part alone."""
+    plain = raw.replace(b"\\\\", b"..").replace(b'\\"', b"..")
+    may_cut = len(raw) > _SCAN_BYTES and _OBJECT.match(raw)
+    parts = []
+    start = quotes = depth = values = values_at_start = 0
+    for offset in range(0, len(plain), _SCAN_BYTES):
+        chunk = plain[offset : offset + _SCAN_BYTES]
+        places = np.flatnonzero(np.frombuffer(chunk.translate(_IS_MARK), bool))
+        if not places.size:
+            continue
+        marks = np.frombuffer(chunk, np.uint8)[places]
+        quotes_so_far = quotes + np.cumsum(marks == ord('"'))
+        marks[quotes_so_far & 1 == 1] = 0  # These are inside strings.
+        steps, commas = _STEPS[marks], marks == ord(",")
+        depths, counts = depth + np.cumsum(steps), values + np.cumsum(commas | (steps > 0))
+        # The JSON parser recurses, and overflows the C stack under a raised recursion limit.
+        if depths.max() > _DEEPEST:
+            raise FileFormatError(f"the {what} is nested more than {_DEEPEST} levels deep.")
+        if may_cut and (cuts := np.flatnonzero(commas & (depths == 1))).size:
+            for cut in sorted({cuts[0], cuts[-1]}):
+                end, count = offset + int(places[cut]), int(counts[cut])
+                parts.append(_Part(start, end, count - values_at_start))
+                start, values_at_start = end + 1, count
+        quotes, depth, values = int(quotes_so_far[-1]), int(depths[-1]), int(counts[-1])
+    return [*parts, _Part(start, len(raw), values - values_at_start)]
+
+
+def _parse(raw: bytes, part: _Part, what: str) -> dict[str, Any]:
+    start, end, values = part
+    if values > (most := max(_MOST_VALUES, len(raw) // _BYTES_PER_VALUE)):
+        raise FileFormatError(
+            f"the {what} has too many JSON values in one place: {values}, above {most}. "
+            "The file is damaged, or is not safetensors."
+        )
+    before, after = b"{" if start else b"", b"}" if end < len(raw) else b""
     try:
-        value = json.loads(raw.decode("utf-8-sig"), object_pairs_hook=_without_repeats)
+        text = b"".join((before, memoryview(raw)[start:end], after)).decode("utf-8-sig")
+        value = json.loads(text, object_pairs_hook=_without_repeats)
     except FileFormatError:
         raise
     except ValueError as error:
-        raise FileFormatError(f"the {what} is not valid JSON in UTF-8: {error}.") from None
+        where = f", counting from byte {start - 1}" if start else ""
+        raise FileFormatError(f"the {what} is not valid JSON in UTF-8: {error}{where}.") from None
     if not isinstance(value, dict):
         raise FileFormatError(f"the {what} is {quoted(value)}, not a JSON object.")
+    if not value and (before or after):
+        raise FileFormatError(f"the {what} is not valid JSON: it has a stray comma.")
     return value
-
-
-def _is_too_deep(raw: bytes) -> bool:
-    """The JSON parser recurses, and overflows the C stack under a raised recursion limit."""
-    marks = raw.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
-    brackets = _STRING.sub(b"", marks.replace(b'""', b""))
-    return _DEEPEST + 1 in accumulate(map(_STEPS.__getitem__, brackets))
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     result = dict(pairs)
     if len(result) < len(pairs):
         [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
-        raise FileFormatError(f"the key {quoted(key)} is a duplicate: it may appear only once.")
+        raise _duplicate(key)
     return result
+
+
+def _duplicate(key: str) -> FileFormatError:
+    return FileFormatError(f"the key {quoted(key)} is a duplicate: it may appear only once.")
