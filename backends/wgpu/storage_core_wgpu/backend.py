@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Sequence
 
 from storage_core.backend import Adoption, DeviceInfo, Fill, Runtime, StorageHandle
@@ -19,7 +18,6 @@ class WgpuBackend:
     def __init__(self) -> None:
         self._adapters = adapters.find()
         self._gpus: dict[int, Gpu] = {}
-        self._opening = threading.Lock()
 
     def devices(self) -> Sequence[DeviceInfo]:
         if not self._adapters:
@@ -45,7 +43,5 @@ class WgpuBackend:
         return None
 
     def _open(self, index: int) -> Gpu:
-        with self._opening:
-            if index not in self._gpus:
-                self._gpus[index] = Gpu(self._adapters[index])
-            return self._gpus[index]
+        # No lock, which a signal handler could find held: of two that race, the first is kept.
+        return self._gpus.get(index) or self._gpus.setdefault(index, Gpu(self._adapters[index]))

@@ -6,6 +6,7 @@ from collections.abc import Hashable
 
 import wgpu
 
+from storage_core_wgpu import ranges
 from storage_core_wgpu.gpu import Gpu, align_down
 
 
@@ -16,15 +17,15 @@ class WgpuHandle:
         self.nbytes = align_down(buffer.size)
 
     def write(self, offset: int, source: memoryview, stream: None) -> None:
-        self._gpu.write(self.native, offset, source)
+        ranges.write(self._gpu, self.native, offset, source)
 
     def read(self, offset: int, target: memoryview, stream: None) -> None:
-        self._gpu.read(self.native, offset, target)
+        ranges.read(self._gpu, self.native, offset, target)
 
     def copy_from(
         self, offset: int, source: WgpuHandle, source_offset: int, nbytes: int, stream: None
     ) -> None:
-        self._gpu.copy(self.native, offset, source.native, source_offset, nbytes)
+        ranges.copy(self._gpu, self.native, offset, source.native, source_offset, nbytes)
 
     def free(self) -> None:
         # Not destroy(): a user may have kept `v.buffer`, and wgpu aborts the process when a
@@ -60,4 +61,4 @@ class WgpuCapabilities:
     def fill(
         self, target: WgpuHandle, offset: int, nbytes: int, pattern: bytes, stream: None
     ) -> None:
-        self._gpu.fill(target.native, offset, nbytes, pattern)
+        ranges.fill(self._gpu, target.native, offset, nbytes, pattern)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import storage_core as sc
 from tests.support.parts import need_module
 
-gpu = need_module("storage_core_wgpu.gpu")
+ranges = need_module("storage_core_wgpu.ranges")
 
 SIZE = 2200
 offsets = st.integers(0, 1100)
@@ -17,7 +17,7 @@ lengths = st.integers(1, 9) | st.integers(1, 1100)
 
 @given(st.lists(st.tuples(st.sampled_from("wcsf"), offsets, offsets, lengths), min_size=1))
 def test_any_edits_across_chunks_match_numpy(device, monkeypatch, edits):
-    monkeypatch.setattr(gpu, "CHUNK", 400)
+    monkeypatch.setattr(ranges, "CHUNK", 400)
     model, other = np.random.default_rng(0).integers(256, size=(2, SIZE), dtype="uint8")
     storage, donor = sc.asstorage(model, device=device), sc.asstorage(other, device=device)
     for edit, offset, start, count in edits:
