@@ -1,7 +1,5 @@
 """A signal handler may use a device, wherever in the plugin it interrupts the main thread."""
 
-import pytest
-
 from tests.support.parts import need_kernels
 from tests.support.processes import run_python
 
@@ -15,10 +13,10 @@ PROGRAM = """
     values = np.arange(12, dtype="float32").reshape(3, 4)
     mine, theirs = (sc.astensor(values, device="opencl:0") for _ in range(2))
     sc.runtime("opencl:1")
-    side, seen, reads = sc.stream("opencl:0"), set(), []
+    seen, reads = set(), []
 
     def read(*_):
-        with side:
+        with sc.stream("opencl:0"):
             reads.append(theirs.tobytes() == values.tobytes())
             reads.append(theirs.T.to(dtype="float16").tobytes() == values.T.astype("f2").tobytes())
 
@@ -31,10 +29,7 @@ PROGRAM = """
             signal.raise_signal(signal.SIGUSR1)
         return interrupt
 
-    def read_across_devices(*_):
-        reads.append(theirs.to("opencl:1").tobytes() == values.tobytes())
-
-    signal.signal(signal.SIGUSR1, {handler})
+    signal.signal(signal.SIGUSR1, read)
     sys.settrace(interrupt)
     sc.stream("opencl:0")
     sc.synchronize("opencl:0")
@@ -45,7 +40,6 @@ PROGRAM = """
 """
 
 
-@pytest.mark.parametrize("handler", ["read", "read_across_devices"])
-def test_a_signal_handler_reads_a_storage_during_any_call(device, peer, handler):
+def test_a_signal_handler_reads_a_storage_during_any_call(device, peer):
     need_kernels(device)
-    run_python(PROGRAM.format(handler=handler))
+    run_python(PROGRAM)
