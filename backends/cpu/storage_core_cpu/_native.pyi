@@ -1,6 +1,8 @@
 from types import NotImplementedType
 from typing import final
 
+import numpy as np
+import numpy.typing as npt
 from typing_extensions import Buffer
 
 MAX_THREADS: int
@@ -44,6 +46,25 @@ def gather(
     itemsize: int,
     shape: tuple[int, ...],
     strides: tuple[int, ...],
+    stream: None,
+) -> None: ...
+def copy_strided(
+    target: Block,
+    offset: int,
+    strides: tuple[int, ...],
+    source: Block,
+    source_offset: int,
+    source_strides: tuple[int, ...],
+    itemsize: int,
+    shape: tuple[int, ...],
+    stream: None,
+) -> None: ...
+def copy_batch(
+    target: Block,
+    offsets: npt.NDArray[np.int64],
+    source: Block,
+    source_offsets: npt.NDArray[np.int64],
+    nbytes: int,
     stream: None,
 ) -> None: ...
 def set_threads(count: int, /) -> None: ...

@@ -38,3 +38,5 @@ class Capabilities:
     fill = staticmethod(_native.fill)
     convert = staticmethod(_native.convert)
     gather = staticmethod(_native.gather)
+    copy_strided = staticmethod(_native.copy_strided)
+    copy_batch = staticmethod(_native.copy_batch)

@@ -24,6 +24,13 @@ def holding(backend, array, offset=0):
     return block
 
 
+def extent_of(itemsize, shape, strides):
+    """Return the bytes that a view spans, the offset of its first element, and its byte strides."""
+    steps = [stride * itemsize for stride in strides]
+    reaches = [(length - 1) * step for length, step in zip(shape, steps, strict=True)]
+    return sum(map(abs, reaches)) + itemsize, -sum(reach for reach in reaches if reach < 0), steps
+
+
 @contextmanager
 def fenced_target(backend, nbytes, skew=0):
     """Give a block, an offset `skew` past a cache line, and the `nbytes` there.

@@ -43,3 +43,13 @@ def convert(backend):
 @pytest.fixture
 def gather(backend):
     return backend.capability(0, Gather).gather
+
+
+@pytest.fixture
+def copy_strided(backend, native):
+    return native.copy_strided
+
+
+@pytest.fixture
+def copy_batch(backend, native):
+    return native.copy_batch

@@ -61,18 +61,58 @@ static void convert(const Kernels *kernels, size_t count, size_t skew) {
     }
 }
 
-/* Takes strides that count elements. */
-static void gather(const Kernels *kernels, Layout layout, size_t skew) {
-    size_t size = layout.itemsize, packed = size, before = 0, after = 0;
-    for (size_t axis = 0; axis < layout.rank; axis++) {
-        ptrdiff_t stride = layout.strides[axis] *= (ptrdiff_t)size;
-        *(stride < 0 ? &before : &after) += (layout.shape[axis] - 1) * (size_t)labs(stride);
-        packed *= layout.shape[axis];
+/* Makes a buffer for one end of a strided copy, and gives its first and last elements. */
+static Buffer strided_buffer(const Layout *layout, bool is_target, size_t skew, char **first,
+                             char **last) {
+    size_t before = 0, after = 0;
+    for (const Axis *axis = layout->axes; axis < layout->axes + layout->rank; axis++) {
+        ptrdiff_t stride = is_target ? axis->target_stride : axis->source_stride;
+        *(stride < 0 ? &before : &after) += (axis->length - 1) * (size_t)labs(stride);
     }
-    Buffer target = buffer(packed, skew), source = buffer(before + after + size, skew * 3 % 64);
-    run_gather(kernels, target.start, source.start + before, &layout);
-    assert(memcmp(target.start + packed - size, source.start + after, size) == 0);
+    Buffer result = buffer(before + after + layout->itemsize, skew);
+    *first = result.start + before, *last = result.start + after;
+    return result;
+}
+
+/* A shape, and the source's strides in elements. */
+typedef struct {
+    size_t itemsize, rank, shape[3];
+    ptrdiff_t strides[3];
+} View;
+
+/* Copies to a target in C order, with `step` between its columns and `pad` after each row. */
+static void strided(const Kernels *kernels, View view, ptrdiff_t step, ptrdiff_t pad, size_t skew) {
+    Layout layout = {view.itemsize, view.rank};
+    ptrdiff_t size = (ptrdiff_t)view.itemsize;
+    for (size_t i = view.rank; i--;
+         step = step * (ptrdiff_t)view.shape[i] + (step < 0 ? -pad : pad))
+        layout.axes[i] = (Axis){view.shape[i], step * size, view.strides[i] * size};
+
+    char *to, *last_to, *from, *last_from;
+    Buffer target = strided_buffer(&layout, true, skew, &to, &last_to);
+    Buffer source = strided_buffer(&layout, false, skew * 3 % 64, &from, &last_from);
+    run_strided(kernels, to, from, &layout);
+    assert(memcmp(last_to, last_from, view.itemsize) == 0);
     free(target.base), free(source.base);
+}
+
+static void gather(const Kernels *kernels, View view, size_t skew) {
+    strided(kernels, view, 1, 0, skew);
+}
+
+/* Reverses the order of the pieces. */
+static void batch(const Kernels *kernels, size_t count, size_t nbytes, size_t skew) {
+    Buffer target = buffer(count * nbytes, skew), source = buffer(count * nbytes, skew * 3 % 64);
+    Buffer offsets = buffer(count * 8, skew), source_offsets = buffer(count * 8, skew);
+    for (size_t i = 0; i < count; i++) {
+        int64_t offset = (int64_t)(i * nbytes);
+        memcpy(offsets.start + i * 8, &offset, 8);
+        memcpy(source_offsets.start + (count - 1 - i) * 8, &offset, 8);
+    }
+    run_batch(kernels, (Batch){target.start, source.start, offsets.start, source_offsets.start,
+                               count, nbytes});
+    assert(memcmp(target.start + (count - 1) * nbytes, source.start, nbytes) == 0);
+    free(target.base), free(source.base), free(offsets.base), free(source_offsets.base);
 }
 
 static void small_jobs(const Kernels *kernels, size_t skew) {
@@ -80,16 +120,19 @@ static void small_jobs(const Kernels *kernels, size_t skew) {
         copy(kernels, count, skew);
         fill(kernels, count, skew);
         convert(kernels, count, skew);
+        batch(kernels, 5, count, skew);
     }
-    gather(kernels, (Layout){4, 2, {301, 256}, {1, 301}}, skew);
+    gather(kernels, (View){4, 2, {301, 256}, {1, 301}}, skew);
     static const size_t lengths[] = {2, 3, 4, 7, 9, 16, 33, 67};
     for (size_t size = 1; size <= 16; size *= 2)
         for (size_t i = 0; i < LENGTH(lengths) * LENGTH(lengths); i++) {
             size_t rows = lengths[i / LENGTH(lengths)], columns = lengths[i % LENGTH(lengths)];
             ptrdiff_t height = (ptrdiff_t)rows, step = (ptrdiff_t)(i % 9) - 3;
-            gather(kernels, (Layout){size, 2, {rows, columns}, {1, height}}, skew);
-            gather(kernels, (Layout){size, 3, {2, rows, columns}, {-5, 1, -height}}, skew);
-            gather(kernels, (Layout){size, 2, {rows, columns}, {401, step}}, skew);
+            gather(kernels, (View){size, 2, {rows, columns}, {1, height}}, skew);
+            gather(kernels, (View){size, 3, {2, rows, columns}, {-5, 1, -height}}, skew);
+            gather(kernels, (View){size, 2, {rows, columns}, {401, step}}, skew);
+            strided(kernels, (View){size, 2, {rows, columns}, {1, height}}, step | 1, 3, skew);
+            strided(kernels, (View){size, 2, {rows, columns}, {70, 1}}, 1 + (step & 1), 1, skew);
         }
 }
 
@@ -97,10 +140,12 @@ static void streamed_jobs(const Kernels *kernels) {
     copy(kernels, STREAM_COPY_FROM / 2 + 13, 17);
     fill(kernels, STREAM_FROM + 13, 17);
     convert(kernels, STREAM_COPY_FROM / 4 + 13, 12);
-    gather(kernels, (Layout){8, 2, {1171, 1168}, {1, 1171}}, 0);
-    gather(kernels, (Layout){16, 2, {811, 821}, {1, 811}}, 17);
-    gather(kernels, (Layout){16, 2, {220001, 3}, {1, 220001}}, 17);
-    gather(kernels, (Layout){4, 2, {301, 9001}, {-9100, 1}}, 17);
+    gather(kernels, (View){8, 2, {1171, 1168}, {1, 1171}}, 0);
+    gather(kernels, (View){16, 2, {811, 821}, {1, 811}}, 17);
+    gather(kernels, (View){16, 2, {220001, 3}, {1, 220001}}, 17);
+    gather(kernels, (View){4, 2, {301, 9001}, {-9100, 1}}, 17);
+    strided(kernels, (View){16, 2, {811, 821}, {1, 811}}, -1, 3, 16);
+    batch(kernels, 2400, 8191, 17);
 }
 
 static void pages(void) {

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.backends.cpu.blocks import fenced_target, holding, noise
+from tests.backends.cpu.blocks import extent_of, fenced_target, holding, noise
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
@@ -50,10 +50,8 @@ def check(backend, gather):
     """Give a function that gathers from a source no larger than the view, and asks NumPy."""
 
     def check(itemsize, shape, strides, skew=0):
-        steps = [stride * itemsize for stride in strides]
-        reaches = [(length - 1) * step for length, step in zip(shape, steps, strict=True)]
-        first = -sum(reach for reach in reaches if reach < 0)
-        data = noise(sum(map(abs, reaches)) + itemsize)
+        span, first, steps = extent_of(itemsize, shape, strides)
+        data = noise(span)
         expected = np.ndarray(shape, f"V{itemsize}", data, first, steps).copy()
 
         source = holding(backend, data, skew)

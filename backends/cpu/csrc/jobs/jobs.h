@@ -4,6 +4,8 @@
  */
 #pragma once
 
+#include <string.h>
+
 #include "kernels/kernels.h"
 
 enum {
@@ -21,12 +23,31 @@ typedef struct {
 
 extern const Signature signatures[CONVERSION_COUNT];
 
-/* Strided elements. The strides count bytes, and are multiples of the item size. */
+/* The strides count bytes, and are multiples of the item size. */
+typedef struct {
+    size_t length;
+    ptrdiff_t target_stride, source_stride;
+} Axis;
+
+/* Both ends of a strided copy. No axis is empty, and no two elements of the target coincide. */
 typedef struct {
     size_t itemsize, rank;
-    size_t shape[MAX_AXES];
-    ptrdiff_t strides[MAX_AXES];
+    Axis axes[MAX_AXES];
 } Layout;
+
+/* `count` pieces of `nbytes`. The offsets are arrays of int64_t that may be misaligned. */
+typedef struct {
+    char *target;
+    const char *source;
+    const char *offsets, *source_offsets;
+    size_t count, nbytes;
+} Batch;
+
+INLINE int64_t offset_at(const char *offsets, size_t index) {
+    int64_t offset;
+    memcpy(&offset, offsets + index * sizeof offset, sizeof offset);
+    return offset;
+}
 
 void run_copy(const Kernels *kernels, char *target, const char *source, size_t nbytes);
 
@@ -37,5 +58,11 @@ void run_convert(const Kernels *kernels, Conversion conversion, char *target, co
 void run_fill(const Kernels *kernels, char *target, size_t nbytes, const char *pattern,
               size_t period);
 
-/* Packs the elements in C order. There is at least one axis, and none is empty. */
-void run_gather(const Kernels *kernels, char *target, const char *source, const Layout *layout);
+/* Writes no byte between the target's elements. */
+void run_strided(const Kernels *kernels, char *target, const char *source, const Layout *layout);
+
+void run_batch(const Kernels *kernels, Batch batch);
+
+/* Gives `simple` at least two axes, as few as can be, along which the target goes forwards in ever
+ * smaller strides. Moves the pointers to the element that then comes first. */
+void simplify_layout(Layout *simple, const Layout *layout, char **target, const char **source);

@@ -2,7 +2,9 @@
  *
  * They write whole cache lines, and leave the ragged ends of a range to the portable kernels.
  */
-#ifdef __x86_64__
+#include "kernels/kernels.h"
+
+#ifdef X86_64
 #include "kernels/avx2.h"
 
 #include <cpuid.h>

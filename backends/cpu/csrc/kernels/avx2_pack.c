@@ -1,6 +1,8 @@
 /* Packs tiles with AVX2: in registers where the tile is a transpose, and by plain loops elsewhere.
  */
-#ifdef __x86_64__
+#include "kernels/kernels.h"
+
+#ifdef X86_64
 #include "kernels/avx2.h"
 #include "kernels/strided.h"
 
@@ -20,20 +22,20 @@ AVX2 INLINE void transpose_block(char *target, size_t pitch, const char *source,
                                  size_t size) {
     const int n = 16 / size;
     __m256i vectors[16], zipped[16];
-#pragma GCC unroll 16
+    UNROLL(16)
     for (int i = 0; i < n; i++)
         vectors[i] =
             _mm256_set_m128i(load_half(source + (i + n) * stride), load_half(source + i * stride));
-#pragma GCC unroll 4
+    UNROLL(4)
     for (int round = 0; round < __builtin_ctz(n); round++) {
-#pragma GCC unroll 8
+        UNROLL(8)
         for (int i = 0; i < n / 2; i++)
             zip(&zipped[2 * i], vectors[i], vectors[i + n / 2], size);
-#pragma GCC unroll 16
+        UNROLL(16)
         for (int i = 0; i < n; i++)
             vectors[i] = zipped[i];
     }
-#pragma GCC unroll 16
+    UNROLL(16)
     for (int i = 0; i < n; i++)
         store(target + i * pitch, vectors[i], false);
 }
@@ -62,6 +64,7 @@ AVX2 INLINE void pack_sized(Tile tile, size_t size) {
 }
 
 AVX2 void avx2_pack(Tile tile) {
-    WITH_ITEMSIZE(pack_sized, tile)
+    if (!pack_short_runs(tile))
+        WITH_ITEMSIZE(pack_sized, tile)
 }
 #endif

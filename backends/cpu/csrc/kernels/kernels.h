@@ -7,11 +7,7 @@
  */
 #pragma once
 
-#include <stdbool.h>
-#include <stddef.h>
-
-#define INLINE static inline __attribute__((always_inline))
-#define LENGTH(array) (sizeof(array) / sizeof *(array))
+#include "system/compiler.h"
 
 typedef enum {
     F32_TO_F16,
@@ -23,15 +19,19 @@ typedef enum {
     CONVERSION_COUNT,
 } Conversion;
 
+/* A loop over fewer elements than this costs more than they do. */
+enum { SHORT_ROW = 8 };
+
 /* A fill's pattern, repeated so that a vector can be loaded at any phase. Its period divides 16. */
 typedef struct {
     char bytes[64];
 } Pattern;
 
-/* A rectangle of strided elements, to be packed row by row. Strides and the pitch count bytes. */
+/* A rectangle of strided elements, and the place that it is copied to.
+ * The target's rows are `pitch` apart and its columns `step`. These and the strides count bytes. */
 typedef struct {
     char *target;
-    size_t pitch;
+    size_t pitch, step;
     const char *source;
     ptrdiff_t row_stride, column_stride;
     size_t rows, columns, itemsize;
@@ -46,12 +46,16 @@ typedef struct {
     Map *copy;
     Map *convert[CONVERSION_COUNT];
     void (*fill)(char *target, size_t nbytes, const Pattern *pattern, bool stream);
-    void (*pack)(Tile tile);
+    void (*pack)(Tile tile); /* For a tile whose `step` is its item size. */
     void (*fence)(void);
 } Kernels;
 
+/* Copies a tile with gaps between the target's columns, and leaves the gaps alone. No set has a
+ * faster way to do that than one element at a time. */
+void scatter(Tile tile);
+
 extern const Kernels portable_kernels;
-#ifdef __x86_64__
+#ifdef X86_64
 extern const Kernels avx2_kernels;
 #endif
 

@@ -78,7 +78,22 @@ static void fill(char *target, size_t nbytes, const Pattern *pattern, bool strea
 }
 
 static void pack(Tile tile) {
-    WITH_ITEMSIZE(pack_strided, tile)
+    if (!pack_short_runs(tile))
+        WITH_ITEMSIZE(pack_strided, tile)
+}
+
+INLINE void scatter_sized(Tile tile, size_t size) {
+    if (tile.columns < SHORT_ROW)
+        move_by_column(tile, size);
+    else
+        for (size_t row = 0; row < tile.rows; row++)
+            move_line(tile.target + row * tile.pitch, tile.step,
+                      tile.source + (ptrdiff_t)row * tile.row_stride, tile.column_stride,
+                      tile.columns, size);
+}
+
+void scatter(Tile tile) {
+    WITH_ITEMSIZE(scatter_sized, tile)
 }
 
 static void fence(void) {

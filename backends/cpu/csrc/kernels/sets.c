@@ -1,7 +1,7 @@
 #include "kernels/kernels.h"
 
 const Kernels *const kernel_sets[] = {
-#ifdef __x86_64__
+#ifdef X86_64
     &avx2_kernels,
 #endif
     &portable_kernels,

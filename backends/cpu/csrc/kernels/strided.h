@@ -18,12 +18,9 @@
     default: function(tile, 16); break;                                                            \
     }
 
-/* A loop over fewer elements than this costs more than they do. */
-enum { SHORT_ROW = 8 };
-
 INLINE void move_line(char *restrict target, size_t target_stride, const char *restrict source,
                       ptrdiff_t source_stride, size_t count, size_t size) {
-#pragma GCC unroll 4
+    UNROLL(4)
     for (size_t i = 0; i < count; i++)
         memcpy(target + i * target_stride, source + (ptrdiff_t)i * source_stride, size);
 }
@@ -35,9 +32,9 @@ INLINE void pack_by_row(Tile tile, ptrdiff_t column_stride, size_t size) {
                   size);
 }
 
-INLINE void pack_by_column(Tile tile, size_t size) {
+INLINE void move_by_column(Tile tile, size_t size) {
     for (size_t column = 0; column < tile.columns; column++)
-        move_line(tile.target + column * size, tile.pitch,
+        move_line(tile.target + column * tile.step, tile.pitch,
                   tile.source + (ptrdiff_t)column * tile.column_stride, tile.row_stride, tile.rows,
                   size);
 }
@@ -51,13 +48,42 @@ INLINE void interleave(char *restrict target, const char *restrict source, ptrdi
                    source + (ptrdiff_t)plane * plane_stride + i * size, size);
 }
 
+/* Copies contiguous rows of `width` to twice `width` bytes, as two moves that may overlap. */
+INLINE void move_row_ends(Tile tile, size_t width) {
+    size_t last = tile.columns * tile.itemsize - width;
+    for (size_t row = 0; row < tile.rows; row++) {
+        char *target = tile.target + row * tile.pitch;
+        const char *source = tile.source + (ptrdiff_t)row * tile.row_stride;
+        memcpy(target, source, width);
+        memcpy(target + last, source + last, width);
+    }
+}
+
+/* Says whether the tile had contiguous rows too short to repay a call of memcpy, and is done. */
+INLINE bool pack_short_runs(Tile tile) {
+    size_t row_bytes = tile.columns * tile.itemsize;
+    if (tile.column_stride != (ptrdiff_t)tile.itemsize || row_bytes < 2 || row_bytes > 64)
+        return false;
+    if (row_bytes > 32)
+        move_row_ends(tile, 32);
+    else if (row_bytes > 16)
+        move_row_ends(tile, 16);
+    else if (row_bytes > 8)
+        move_row_ends(tile, 8);
+    else if (row_bytes > 4)
+        move_row_ends(tile, 4);
+    else
+        move_row_ends(tile, 2);
+    return true;
+}
+
 INLINE void pack_short_rows(Tile tile, size_t size) {
     bool planar = tile.row_stride == (ptrdiff_t)size && tile.pitch == tile.columns * size;
     switch (planar ? tile.columns : 0) {
     case 2: interleave(tile.target, tile.source, tile.column_stride, tile.rows, 2, size); break;
     case 3: interleave(tile.target, tile.source, tile.column_stride, tile.rows, 3, size); break;
     case 4: interleave(tile.target, tile.source, tile.column_stride, tile.rows, 4, size); break;
-    default: pack_by_column(tile, size);
+    default: move_by_column(tile, size);
     }
 }
 

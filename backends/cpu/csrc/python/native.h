@@ -38,4 +38,8 @@ FASTCALL(native_fill);
 FASTCALL(native_convert);
 
 /* strided.c */
+FASTCALL(native_copy_strided);
 FASTCALL(native_gather);
+
+/* batch.c */
+FASTCALL(native_copy_batch);

@@ -35,20 +35,26 @@ static bool read_shape(Layout *layout, PyObject *itemsize, PyObject *shape, Py_s
             PyErr_Format(PyExc_IndexError, "no block holds the shape %R", shape);
             return false;
         }
-        layout->shape[axis] = (size_t)length;
+        layout->axes[axis].length = (size_t)length;
     }
     return true;
 }
 
-/* Turns `steps`, which count elements, into `strides`, which count bytes. */
-static bool read_strides(const Layout *layout, PyObject *steps, ptrdiff_t *strides,
-                         Extent *extent) {
+typedef enum { TARGET, SOURCE } End;
+
+/* Reads one end's `steps`, which count elements, into its strides, which count bytes. */
+static bool read_strides(Layout *layout, End end, PyObject *steps, Extent *extent) {
     Py_ssize_t itemsize = (Py_ssize_t)layout->itemsize;
     *extent = (Extent){.span = itemsize};
-    for (size_t axis = 0; axis < layout->rank; axis++) {
-        Py_ssize_t step, length = (Py_ssize_t)layout->shape[axis];
-        if (!read_size(PyTuple_GetItem(steps, (Py_ssize_t)axis), &step))
+    for (size_t i = 0; i < layout->rank; i++) {
+        Axis *axis = &layout->axes[i];
+        Py_ssize_t step, length = (Py_ssize_t)axis->length;
+        if (!read_size(PyTuple_GetItem(steps, (Py_ssize_t)i), &step))
             return false;
+        if (end == TARGET && step == 0 && length > 1) {
+            PyErr_Format(PyExc_ValueError, "the target's strides %R must not be zero", steps);
+            return false;
+        }
         Py_ssize_t distance = step >= 0 ? step : step > PY_SSIZE_T_MIN ? -step : PY_SSIZE_T_MAX;
         Py_ssize_t reach = length > 1 ? times(distance, (length - 1) * itemsize) : 0;
         if (reach >= PY_SSIZE_T_MAX - extent->span) {
@@ -58,7 +64,8 @@ static bool read_strides(const Layout *layout, PyObject *steps, ptrdiff_t *strid
         }
         extent->span += reach;
         extent->before += step < 0 ? reach : 0;
-        strides[axis] = length > 1 ? step * itemsize : 0;
+        *(end == TARGET ? &axis->target_stride : &axis->source_stride) =
+            length > 1 ? step * itemsize : 0;
     }
     return true;
 }
@@ -67,19 +74,48 @@ INLINE bool check_extent(const Operand *operand, Py_ssize_t offset, Extent exten
     return check_range(operand, offset < 0 ? offset : offset - extent.before, extent.span);
 }
 
+/* Gives the target the strides of C order. */
+static bool pack_target(Layout *layout, Extent *extent) {
+    *extent = (Extent){.span = (Py_ssize_t)layout->itemsize};
+    for (size_t i = layout->rank; i--; extent->span *= (Py_ssize_t)layout->axes[i].length)
+        layout->axes[i].target_stride = extent->span;
+    return true;
+}
+
+/* The arguments for one end of a copy. A target with no `strides` is packed. */
+typedef struct {
+    PyObject *block, *offset, *strides;
+} Side;
+
+static PyObject *copy(Side target, Side source, PyObject *itemsize, PyObject *shape) {
+    Py_ssize_t offset, source_offset, nbytes;
+    Layout layout;
+    Extent extent, source_extent;
+    Call call = {0};
+    if (read_size(target.offset, &offset) && read_size(source.offset, &source_offset) &&
+        check_axes(shape, source.strides) && read_shape(&layout, itemsize, shape, &nbytes) &&
+        read_strides(&layout, SOURCE, source.strides, &source_extent) &&
+        (target.strides ? check_axes(shape, target.strides) &&
+                              read_strides(&layout, TARGET, target.strides, &extent)
+                        : pack_target(&layout, &extent)) &&
+        hold_blocks(&call, target.block, source.block) &&
+        check_extent(&call.target, offset, extent) &&
+        check_extent(&call.source, source_offset, source_extent))
+        run_strided(begin(&call, nbytes), call.target.start + offset,
+                    call.source.start + source_offset, &layout);
+    return finish(&call);
+}
+
+FASTCALL(native_copy_strided) {
+    PARAMETERS("copy_strided", "target", "offset", "strides", "source", "source_offset",
+               "source_strides", "itemsize", "shape", "stream")
+    return copy((Side){args[0], args[1], args[2]}, (Side){args[3], args[4], args[5]}, args[6],
+                args[7]);
+}
+
 FASTCALL(native_gather) {
     PARAMETERS("gather", "target", "offset", "source", "source_offset", "itemsize", "shape",
                "strides", "stream")
-    Py_ssize_t offset, source_offset, nbytes;
-    Layout layout;
-    Extent extent;
-    Call call = {0};
-    if (read_size(args[1], &offset) && read_size(args[3], &source_offset) &&
-        check_axes(args[5], args[6]) && read_shape(&layout, args[4], args[5], &nbytes) &&
-        read_strides(&layout, args[6], layout.strides, &extent) &&
-        hold_blocks(&call, args[0], args[2]) && check_range(&call.target, offset, nbytes) &&
-        check_extent(&call.source, source_offset, extent))
-        run_gather(begin(&call, nbytes), call.target.start + offset,
-                   call.source.start + source_offset, &layout);
-    return finish(&call);
+    return copy((Side){args[0], args[1], NULL}, (Side){args[2], args[3], args[6]}, args[4],
+                args[5]);
 }

@@ -1,5 +1,7 @@
 #include "system/pool.h"
 
+#include "system/compiler.h"
+
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
@@ -46,10 +48,6 @@ static struct {
     Lane lanes[POOL_MAX_THREADS]; /* The caller's, then one for each worker. */
     Worker workers[POOL_MAX_THREADS - 1];
 } pool;
-
-static size_t smaller(size_t a, size_t b) {
-    return a < b ? a : b;
-}
 
 static int64_t nanoseconds(void) {
     struct timespec now;

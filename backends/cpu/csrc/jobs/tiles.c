@@ -1,7 +1,7 @@
-/* Cuts a strided array into tiles that fit the second-level cache.
+/* Cuts a strided copy into tiles that fit the second-level cache.
  *
- * A tile's columns run along the last axis, where the target is dense. Its rows run along the axis
- * where the source is densest, so both sides use the whole of each cache line that they touch.
+ * A tile's columns run along the last axis, where the target is densest. Its rows run along the
+ * axis where the source is densest, so both sides use the whole of each cache line that they touch.
  */
 #include <stdint.h>
 #include <stdlib.h>
@@ -36,14 +36,14 @@ typedef struct {
     size_t rows, columns;     /* Of the whole plane that the tiles cover. */
     Loop loops[MAX_AXES + 1]; /* Innermost first. */
     size_t depth, row_loop, column_loop;
-} GatherJob;
+} TileJob;
 
-static size_t smaller(size_t a, size_t b) {
-    return a < b ? a : b;
+static bool has_gaps(Tile tile) {
+    return tile.step != tile.itemsize;
 }
 
 static void pack_in_place(const Kernels *kernels, Tile tile, bool stream) {
-    kernels->pack(tile);
+    (has_gaps(tile) ? scatter : kernels->pack)(tile);
 }
 
 static void copy_rows(const Kernels *kernels, Tile tile, bool stream) {
@@ -59,19 +59,22 @@ static void pack_then_copy(const Kernels *kernels, Tile tile, bool stream) {
     static _Thread_local _Alignas(LINE) char scratch[TILE_BYTES];
     Tile staged = tile;
     staged.target = scratch;
+    staged.step = tile.itemsize;
     staged.pitch = tile.columns * tile.itemsize;
     kernels->pack(staged);
 
-    if (tile.pitch == staged.pitch) {
+    tile.source = scratch;
+    tile.row_stride = (ptrdiff_t)staged.pitch;
+    tile.column_stride = (ptrdiff_t)staged.step;
+    if (has_gaps(tile))
+        scatter(tile);
+    else if (tile.pitch == staged.pitch)
         kernels->copy(tile.target, scratch, tile.rows * tile.pitch, stream);
-    } else {
-        tile.source = scratch;
-        tile.row_stride = (ptrdiff_t)staged.pitch;
+    else
         copy_rows(kernels, tile, stream);
-    }
 }
 
-static Tile tile_at(const GatherJob *job, const size_t *turn) {
+static Tile tile_at(const TileJob *job, const size_t *turn) {
     Tile tile = job->first;
     for (size_t i = 0; i < job->depth; i++) {
         tile.target += (ptrdiff_t)turn[i] * job->loops[i].target_step;
@@ -82,8 +85,8 @@ static Tile tile_at(const GatherJob *job, const size_t *turn) {
     return tile;
 }
 
-static void gather_part(const void *argument, size_t begin, size_t end) {
-    const GatherJob *job = argument;
+static void tiles_part(const void *argument, size_t begin, size_t end) {
+    const TileJob *job = argument;
     size_t turn[MAX_AXES + 1];
     for (size_t i = 0, rest = begin; i < job->depth; rest /= job->loops[i++].turns)
         turn[i] = rest % job->loops[i].turns;
@@ -98,7 +101,7 @@ static void gather_part(const void *argument, size_t begin, size_t end) {
 }
 
 static bool is_denser(ptrdiff_t stride, ptrdiff_t other) {
-    return stride != 0 && labs(stride) < labs(other);
+    return stride != 0 && llabs(stride) < llabs(other);
 }
 
 static bool is_transpose(Tile tile) {
@@ -106,15 +109,16 @@ static bool is_transpose(Tile tile) {
 }
 
 static size_t choose_row_axis(const Layout *layout) {
+    const Axis *axes = layout->axes;
     size_t last = layout->rank - 1, densest = last, longest = last - 1;
     for (size_t axis = last; axis--;) {
-        if (is_denser(layout->strides[axis], layout->strides[densest]))
+        if (is_denser(axes[axis].source_stride, axes[densest].source_stride))
             densest = axis;
-        if (layout->shape[axis] > layout->shape[longest])
+        if (axes[axis].length > axes[longest].length)
             longest = axis;
     }
     size_t axis = densest == last ? last - 1 : densest;
-    size_t plane_bytes = layout->shape[axis] * layout->shape[last] * layout->itemsize;
+    size_t plane_bytes = axes[axis].length * axes[last].length * layout->itemsize;
     return plane_bytes < TINY_TILE_BYTES ? longest : axis;
 }
 
@@ -142,10 +146,12 @@ static Tile first_tile(Tile plane) {
 static bool should_stream(Tile tile, size_t nbytes) {
     size_t row_bytes = tile.columns * tile.itemsize;
     size_t run_bytes = row_bytes == tile.pitch ? tile.rows * row_bytes : row_bytes;
-    return 2 * nbytes >= STREAM_FROM && run_bytes >= shortest_run(tile);
+    return 2 * nbytes >= STREAM_FROM && !has_gaps(tile) && run_bytes >= shortest_run(tile);
 }
 
 static Packer *choose_packer(Tile tile, bool stream) {
+    if (has_gaps(tile))
+        return is_transpose(tile) && tile.columns >= SHORT_ROW ? pack_then_copy : pack_in_place;
     if (!stream) {
         bool clashes = is_transpose(tile) && tile.pitch % CLASHING_PITCH == 0;
         return clashes ? pack_then_copy : pack_in_place;
@@ -155,57 +161,60 @@ static Packer *choose_packer(Tile tile, bool stream) {
     return contiguous && long_rows ? copy_rows : pack_then_copy;
 }
 
-static size_t add_loop(GatherJob *job, size_t length, size_t step, size_t pitch, ptrdiff_t stride) {
-    size_t turns = (length + step - 1) / step;
-    job->loops[job->depth] =
-        (Loop){turns, (ptrdiff_t)(step * pitch), turns > 1 ? (ptrdiff_t)step * stride : 0};
+/* Adds a loop that takes `count` elements of the axis at each turn. */
+static size_t add_loop(TileJob *job, Axis axis, size_t count) {
+    ptrdiff_t step = (ptrdiff_t)count;
+    size_t turns = count == axis.length ? 1 : (axis.length + count - 1) / count;
+    job->loops[job->depth] = (Loop){turns, step * axis.target_stride, step * axis.source_stride};
     return job->depth++;
 }
 
 /* Tiles follow the target's order, except that a transpose finishes its runs of the source first.
  */
-static void nest_loops(GatherJob *job, const Layout *layout, const size_t *pitches,
-                       size_t row_axis) {
+static void nest_loops(TileJob *job, const Layout *layout, size_t row_axis) {
     Tile tile = job->first;
+    job->depth = 0;
     if (is_transpose(tile))
-        job->row_loop = add_loop(job, job->rows, tile.rows, tile.pitch, tile.row_stride);
-    job->column_loop = add_loop(job, job->columns, tile.columns, tile.itemsize, tile.column_stride);
+        job->row_loop = add_loop(job, layout->axes[row_axis], tile.rows);
+    job->column_loop = add_loop(job, layout->axes[layout->rank - 1], tile.columns);
     for (size_t axis = layout->rank - 1; axis--;)
         if (axis != row_axis)
-            add_loop(job, layout->shape[axis], 1, pitches[axis], layout->strides[axis]);
+            add_loop(job, layout->axes[axis], 1);
         else if (!is_transpose(tile))
-            job->row_loop = add_loop(job, job->rows, tile.rows, tile.pitch, tile.row_stride);
+            job->row_loop = add_loop(job, layout->axes[axis], tile.rows);
 }
 
-void run_gather(const Kernels *kernels, char *target, const char *source, const Layout *layout) {
-    if (layout->rank == 1) {
-        Layout row = {layout->itemsize, 2, {1, layout->shape[0]}, {0, layout->strides[0]}};
-        run_gather(kernels, target, source, &row);
-        return;
-    }
-    size_t pitches[MAX_AXES], nbytes = layout->itemsize;
-    for (size_t axis = layout->rank; axis--; nbytes *= layout->shape[axis])
-        pitches[axis] = nbytes;
+void run_strided(const Kernels *kernels, char *target, const char *source, const Layout *layout) {
+    Layout simple;
+    simplify_layout(&simple, layout, &target, &source);
+    size_t nbytes = simple.itemsize;
+    for (size_t axis = 0; axis < simple.rank; axis++)
+        nbytes *= simple.axes[axis].length;
 
-    size_t row_axis = choose_row_axis(layout), last = layout->rank - 1;
+    size_t row_axis = choose_row_axis(&simple);
+    Axis rows = simple.axes[row_axis], columns = simple.axes[simple.rank - 1];
     Tile plane = {
         .target = target,
-        .pitch = pitches[row_axis],
+        .pitch = (size_t)rows.target_stride,
+        .step = (size_t)columns.target_stride,
         .source = source,
-        .row_stride = layout->strides[row_axis],
-        .column_stride = layout->strides[last],
-        .rows = layout->shape[row_axis],
-        .columns = layout->shape[last],
-        .itemsize = layout->itemsize,
+        .row_stride = rows.source_stride,
+        .column_stride = columns.source_stride,
+        .rows = rows.length,
+        .columns = columns.length,
+        .itemsize = simple.itemsize,
     };
-    GatherJob job = {kernels, .first = first_tile(plane), .rows = plane.rows,
-                     .columns = plane.columns};
+    TileJob job; /* Clearing its many loops would take as long as a small copy. */
+    job.kernels = kernels;
+    job.first = first_tile(plane);
+    job.rows = plane.rows;
+    job.columns = plane.columns;
     job.stream = should_stream(job.first, nbytes);
     job.pack = choose_packer(job.first, job.stream);
-    nest_loops(&job, layout, pitches, row_axis);
+    nest_loops(&job, &simple, row_axis);
 
     size_t tiles = 1;
     for (size_t i = 0; i < job.depth; i++)
         tiles *= job.loops[i].turns;
-    pool_run(gather_part, &job, tiles, nbytes / tiles);
+    pool_run(tiles_part, &job, tiles, nbytes / tiles);
 }

@@ -1,0 +1,27 @@
+/* What GCC, Clang and MSVC spell differently, and two helpers that C lacks. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#if defined(__x86_64__) || (defined(_M_X64) && !defined(_M_ARM64EC))
+#define X86_64
+#elif (defined(__aarch64__) && !defined(__AARCH64EB__)) || defined(_M_ARM64)
+#define AARCH64
+#endif
+
+#if defined(__GNUC__) || defined(__clang__)
+#define INLINE static inline __attribute__((always_inline))
+#define PRAGMA(text) _Pragma(#text)
+#define UNROLL(times) PRAGMA(GCC unroll times)
+#else
+#define INLINE static __forceinline
+#define UNROLL(times)
+#endif
+
+#define LENGTH(array) (sizeof(array) / sizeof *(array))
+
+INLINE size_t smaller(size_t a, size_t b) {
+    return a < b ? a : b;
+}
