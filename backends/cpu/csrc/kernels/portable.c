@@ -82,14 +82,28 @@ static void pack(Tile tile) {
         WITH_ITEMSIZE(pack_strided, tile)
 }
 
+/* Each line of the target has to be read before part of it is written, so ask for it ahead. */
+INLINE void scatter_line(char *target, size_t step, const char *source, ptrdiff_t stride,
+                         size_t count, size_t size) {
+    const size_t group = size < 4 ? 16 : 32 / size, ahead = 2048 / size;
+    for (; count > group; count -= group) {
+        prefetch(target, (ptrdiff_t)(ahead * step));
+        prefetch(source, (ptrdiff_t)ahead * stride);
+        UNROLL(16)
+        for (size_t i = 0; i < group; i++, target += step, source += stride)
+            memcpy(target, source, size);
+    }
+    move_line(target, step, source, stride, count, size);
+}
+
 INLINE void scatter_sized(Tile tile, size_t size) {
     if (tile.columns < SHORT_ROW)
         move_by_column(tile, size);
     else
         for (size_t row = 0; row < tile.rows; row++)
-            move_line(tile.target + row * tile.pitch, tile.step,
-                      tile.source + (ptrdiff_t)row * tile.row_stride, tile.column_stride,
-                      tile.columns, size);
+            scatter_line(tile.target + row * tile.pitch, tile.step,
+                         tile.source + (ptrdiff_t)row * tile.row_stride, tile.column_stride,
+                         tile.columns, size);
 }
 
 void scatter(Tile tile) {

@@ -50,10 +50,13 @@ INLINE void interleave(char *restrict target, const char *restrict source, ptrdi
 
 /* Copies contiguous rows of `width` to twice `width` bytes, as two moves that may overlap. */
 INLINE void move_row_ends(Tile tile, size_t width) {
+    enum { ROWS_AHEAD = 64 };
     size_t last = tile.columns * tile.itemsize - width;
     for (size_t row = 0; row < tile.rows; row++) {
         char *target = tile.target + row * tile.pitch;
         const char *source = tile.source + (ptrdiff_t)row * tile.row_stride;
+        prefetch(target, ROWS_AHEAD * (ptrdiff_t)tile.pitch);
+        prefetch(source, ROWS_AHEAD * tile.row_stride);
         memcpy(target, source, width);
         memcpy(target + last, source + last, width);
     }

@@ -1,4 +1,4 @@
-/* What GCC, Clang and MSVC spell differently, and two helpers that C lacks. */
+/* What GCC, Clang and MSVC spell differently, and a few helpers that C lacks. */
 #pragma once
 
 #include <stdbool.h>
@@ -15,12 +15,24 @@
 #define INLINE static inline __attribute__((always_inline))
 #define PRAGMA(text) _Pragma(#text)
 #define UNROLL(times) PRAGMA(GCC unroll times)
+#define PREFETCH(address) __builtin_prefetch(address)
 #else
 #define INLINE static __forceinline
 #define UNROLL(times)
+#include <intrin.h>
+#ifdef X86_64
+#define PREFETCH(address) _mm_prefetch(address, _MM_HINT_T0)
+#else
+#define PREFETCH(address) ((void)(address))
+#endif
 #endif
 
 #define LENGTH(array) (sizeof(array) / sizeof *(array))
+
+/* Asks the cache for the line `distance` bytes on, which may lie outside any allocation. */
+INLINE void prefetch(const char *address, ptrdiff_t distance) {
+    PREFETCH((const char *)((uintptr_t)address + (uintptr_t)distance));
+}
 
 INLINE size_t smaller(size_t a, size_t b) {
     return a < b ? a : b;
