@@ -36,10 +36,12 @@ from storage_core.errors import (
     StorageError,
     UnsupportedDTypeError,
 )
-from storage_core.registry import BackendStatus, backends, devices
+from storage_core.registry import BackendStatus, backends, devices, is_available
 from storage_core.storage import Storage
 from storage_core.streams import Stream, runtime, stream, synchronize
 from storage_core.tensor import Tensor
+
+__version__ = "0.1.0+unpublished"
 
 __all__ = [
     "BackendError",
@@ -74,6 +76,7 @@ __all__ = [
     "from_dlpack",
     "from_native",
     "full",
+    "is_available",
     "load",
     "memory_stats",
     "reset_peak",

@@ -6,7 +6,7 @@ from storage_core import dtypes, layout, transfer
 from storage_core.device import DeviceLike
 from storage_core.dtypes import DTypeLike, resolve
 from storage_core.errors import CopyRequiredError, InvalidArgumentError
-from storage_core.interop import addresses
+from storage_core.interop import addresses, torch_tensors
 from storage_core.interop.admission import Foreign, admit
 from storage_core.interop.sources import borrow, lets_go
 from storage_core.memory.allocation import allocate, allocate_pinned
@@ -84,7 +84,7 @@ def asstorage(
 
     Args:
         data: A list, an array, a Storage or Tensor, or anything with DLPack, the CUDA array
-            interface or the buffer protocol.
+            interface, the buffer protocol, `__array_interface__` or `__array__`.
         dtype: What to convert to. None keeps the dtype, or infers it as NumPy does.
         device: Where to. None stays where the data is.
         copy: None shares the memory where it can, True always copies, and False shares it or
@@ -112,6 +112,7 @@ def astensor(
     return tensor_of(region, bool(requires_grad))
 
 
+@lets_go
 def from_dlpack(x: object, *, device: DeviceLike | None = None, copy: bool | None = None) -> Tensor:
     """Import another library's array, ordered after the work that it has queued."""
     if not hasattr(x, "__dlpack__"):
@@ -119,7 +120,7 @@ def from_dlpack(x: object, *, device: DeviceLike | None = None, copy: bool | Non
             f"A {type(x).__name__} has no __dlpack__ method. Pass the array itself, "
             "or use astensor() for other data."
         )
-    return astensor(x, device=device, copy=copy)
+    return tensor_of(_obtain(x, None, device, copy, array_method=False))
 
 
 @lets_go
@@ -142,7 +143,8 @@ def from_native(
         dtype: Their type.
         device: Where the buffer is.
         byte_offset: Where the elements start.
-        owner: What to keep alive for as long as the memory is in use.
+        owner: What to keep alive for as long as the memory is in use. It must not refer to the
+            result, or neither is ever freed.
         readonly: Refuse writes.
         stream: The stream that is writing the buffer. With None, that work must be finished or
             on this thread's current stream.
@@ -152,6 +154,8 @@ def from_native(
     if place.adoption is None:
         raise InvalidArgumentError(f"{place.device} cannot adopt buffers. Copy with asstorage().")
     queue = queue_for(place, stream)
+    if torch_tensors.is_tensor(owner):
+        owner = owner, torch_tensors.detached(owner)
     foreign = Foreign(place, buffer, element, (n,), None, bool(readonly), owner, byte_offset)
     region, obstacle = admit(foreign)
     if obstacle is not None:
@@ -178,13 +182,17 @@ def _obtain(
     flat: bool = False,
     mode: Mode = Mode.BLOCKING,
     requires_grad: bool = False,
+    array_method: bool = True,
 ) -> Region:
     """Return `data` itself where the caller allows that and it fits, or else a packed copy."""
     check_copy(copy)
     must_share = copy is not None and not copy
     wanted = None if dtype is None else resolve(dtype)
     place = None if device is None else find(device)
-    region, obstacle = borrow(data, wanted, share=must_share, to_host=bool(place and place.is_host))
+    to_host = bool(place and place.is_host)
+    region, obstacle = borrow(
+        data, wanted, share=must_share, to_host=to_host, array_method=array_method
+    )
     origin = region.allocation.place
     wanted, place = region.dtype if wanted is None else wanted, place or origin
     check_gradient(wanted, requires_grad)

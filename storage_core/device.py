@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from typing import Protocol
 
 from storage_core.errors import InvalidArgumentError
 
@@ -11,16 +12,27 @@ _ALIASES = {"xpu": "opencl"}
 _SINGLE = ("cpu", "meta")
 
 
+class TorchDevice(Protocol):
+    """`torch.device`, for type checkers."""
+
+    @property
+    def type(self) -> str: ...
+    @property
+    def index(self) -> int | None: ...
+
+
 class Device:
     """A kind of device and an index, parsed from a string such as `"cuda:1"`.
 
     Case and outer spaces are ignored, the index defaults to 0, and `xpu` means `opencl`.
+    A `torch.device` means its `str()`.
     """
 
     __slots__ = ("_index", "_kind")
 
-    def __init__(self, device: str | Device) -> None:
-        text = str(device).strip().lower() if isinstance(device, str | Device) else ""
+    def __init__(self, device: DeviceLike) -> None:
+        is_torch = (type(device).__module__, type(device).__name__) == ("torch", "device")
+        text = str(device).strip().lower() if is_torch or isinstance(device, str | Device) else ""
         match = _SPELLING.fullmatch(text)
         if match is None:
             raise InvalidArgumentError(
@@ -62,4 +74,4 @@ class Device:
         return pickles.reduce_device(self)
 
 
-DeviceLike = str | Device
+DeviceLike = str | Device | TorchDevice

@@ -13,6 +13,7 @@ import numpy.typing as npt
 
 from storage_core.errors import InvalidArgumentError, UnsupportedDTypeError
 from storage_core.forks import importing
+from storage_core.masks import refuse_masked
 
 DType: TypeAlias = np.dtype[Any]
 DTypeLike: TypeAlias = npt.DTypeLike
@@ -46,6 +47,8 @@ def resolve(spec: object) -> DType:
             import ml_dtypes  # noqa: F401  (registers its names with NumPy)
     dtype = np.dtype(name)
     _names[dtype] = name
+    # `dtype.name` imports a module, which fails in a finalizer at interpreter exit.
+    _resolved[dtype] = dtype
     if isinstance(spec, str | type | np.dtype):
         _resolved[spec] = dtype
     return dtype
@@ -62,6 +65,12 @@ def _name_from(spec: Any) -> str | None:
         # Other libraries' dtypes print as "library.float32".
         return str(spec).rpartition(".")[2]
     return dtype.name if dtype.isnative else None
+
+
+def is_dtype(spec: object) -> bool:
+    """Say whether something that was passed as another argument names a supported dtype."""
+    plausible = isinstance(spec, str | type | np.dtype) or type(spec).__name__ == "dtype"
+    return plausible and _name_from(spec) in NAMES
 
 
 def name_of(dtype: DType) -> str:
@@ -115,6 +124,7 @@ def pattern_of(value: Any, dtype: DType) -> bytes:
 
 def _as_number(value: Any) -> int | float | complex:
     if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
+        refuse_masked(value)
         value = value.item()
     if isinstance(value, numbers.Integral):
         return int(value)

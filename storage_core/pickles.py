@@ -6,8 +6,11 @@ and the function reads every version that was ever written.
 
 from __future__ import annotations
 
+import pickle
+import sys
 from collections.abc import Iterator
 from pickle import PickleBuffer
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -29,6 +32,7 @@ from storage_core.tensor import Tensor, tensor_of
 __all__ = ["rebuild"]
 
 VERSION = 1
+_PYTHON_SAVE = vars(pickle._Pickler)["save"].__code__
 _FIELD_COUNTS = {"device": 1, "storage": 5, "tensor": 9}
 
 
@@ -65,16 +69,25 @@ def reduce(source: Movable, protocol: int) -> tuple[Any, ...]:
     region = source._region()
     stored, strides = stored_form(region)
     place = region.allocation.place
-    data: PickleBuffer | bytes | None = None
+    data: PickleBuffer | bytes | bytearray | None = None
     guard = None
     if not place.is_meta:
-        if protocol < 5:
+        if protocol < 3 and not stored.nbytes:
+            # These protocols write b"" as a call of `bytes`, which torch's `weights_only` refuses.
+            data = bytearray()
+        elif protocol < 5 or stored.nbytes <= 1:
+            # Python shares such short bytes objects, and the pickler written in Python fails an
+            # assertion when two buffers turn into the same one.
             data = tensor_of(stored).tobytes()
+        elif _pickler_is_in_python():
+            # If it failed, the frames of its exception would keep a guard, so it gets a copy.
+            data = PickleBuffer(host_bytes(stored, copy=True).obj)
         else:
             if _is_in_place(stored):
                 guard = _guarding(stored)
                 next(guard)
-            data = PickleBuffer(host_bytes(stored))
+            # The array itself: CPython can crash collecting a memoryview that is still exported.
+            data = PickleBuffer(host_bytes(stored).obj)
     fields = (str(place.device), dtypes.name_of(region.dtype), stored.size, region.readonly, data)
     if isinstance(source, Tensor):
         offset = -layout.extent(region.shape, strides)[0]
@@ -100,15 +113,23 @@ def stored_form(region: Region) -> tuple[Region, Axes]:
     return region.at(0, shape, region.strides), tuple(new if old else 0 for old, new in packed)
 
 
-def host_bytes(region: Region) -> memoryview:
+def host_bytes(region: Region, *, copy: bool = False) -> memoryview:
     """Return the elements' bytes in logical order: the memory itself if possible, or a copy."""
     tensor = tensor_of(region)
-    array = tensor.numpy() if _is_in_place(region) else tensor.to_numpy()
+    array = tensor.numpy() if _is_in_place(region) and not copy else tensor.to_numpy()
     return array.reshape(-1).view(np.uint8).data
 
 
 def _is_in_place(region: Region) -> bool:
     return region.allocation.place.is_host and region.is_contiguous
+
+
+def _pickler_is_in_python() -> bool:
+    """Say whether the caller is `pickle._Pickler`, on which joblib and dill build."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code is not _PYTHON_SAVE:
+        frame = frame.f_back
+    return frame is not None
 
 
 def _guarding(region: Region) -> Iterator[None]:

@@ -7,7 +7,7 @@ import sys
 from contextlib import AbstractContextManager
 from typing import Any, NoReturn
 
-from storage_core import access, dtypes, transfer
+from storage_core import access, dtypes, printing, transfer
 from storage_core.access import NativeView
 from storage_core.device import Device, DeviceLike
 from storage_core.dtypes import DType, DTypeLike, NDArray
@@ -50,6 +50,10 @@ class Storage(Movable):
         flags = [name for name in ("is_pinned", "readonly") if getattr(self, name)]
         details = "".join(f", {name}=True" for name in flags)
         return f"Storage(len={self._count}, dtype={self._dtype}, device='{self.device}'{details})"
+
+    def __str__(self) -> str:
+        """Show the values as NumPy does or, if they cannot be had at once, the `repr`."""
+        return printing.values_text(self._region()) or repr(self)
 
     @property
     def dtype(self) -> DType:

@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Iterable, Iterator
+from copy import deepcopy
+from typing import Any, Self
 
-from storage_core import dtypes, indexing, layout
+from storage_core import dtypes, indexing, layout, printing
 from storage_core.device import Device
 from storage_core.dtypes import DType
 from storage_core.errors import (
@@ -63,6 +65,10 @@ class Tensor(Movable):
     def __repr__(self) -> str:
         gradient = ", requires_grad=True" if self._requires_grad else ""
         return f"Tensor(shape={self._shape}, dtype={self.dtype}, device='{self.device}'{gradient})"
+
+    def __str__(self) -> str:
+        """Show the values as NumPy does or, if they cannot be had at once, the `repr`."""
+        return printing.values_text(self._region()) or repr(self)
 
     @property
     def storage(self) -> Storage:
@@ -165,8 +171,26 @@ class Tensor(Movable):
         """Return `self` if it is contiguous, or else a packed copy made on its device."""
         return self if self.is_contiguous else self.clone()
 
-    def __copy__(self) -> Tensor:
-        return self._viewed(self._shape, self._strides)
+    def __copy__(self) -> Self:
+        return self._as_own_class(self._viewed(self._shape, self._strides), None)
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self._as_own_class(self.clone(), memo)
+
+    def _as_own_class(self, plain: Tensor, memo: dict[int, Any] | None) -> Self:
+        """Give `plain` this one's class and a subclass's attributes, deep-copied with a `memo`."""
+        result = object.__new__(type(self))
+        if memo is not None:
+            memo[id(self)] = result
+        state: Any = object.__getstate__(self)
+        attributes, slots = state
+        for name, value in {**slots, **(attributes or {})}.items():
+            if name in Tensor.__slots__:
+                value = getattr(plain, name)
+            elif memo is not None:
+                value = deepcopy(value, memo)
+            object.__setattr__(result, name, value)
+        return result
 
     def _viewed(self, shape: Axes, strides: Axes, offset: int = 0) -> Tensor:
         storage = self._storage.view()

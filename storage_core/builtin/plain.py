@@ -45,7 +45,7 @@ class PlainBackend:
             padded = np.empty(nbytes + ALIGNMENT, np.uint8)
         except ValueError as error:  # NumPy's answer to a size that it cannot index.
             raise MemoryError(str(error)) from error
-        start = -padded.ctypes.data % ALIGNMENT
+        start = -padded.__array_interface__["data"][0] % ALIGNMENT
         return PlainHandle(padded[start : start + nbytes])
 
     def capability(self, index: int, protocol: type) -> PlainMemory | None:
@@ -65,4 +65,4 @@ class PlainMemory:
         return PlainHandle(array[:nbytes])
 
     def locate(self, handle: PlainHandle) -> tuple[None, int]:
-        return None, handle.native.ctypes.data
+        return None, handle.native.__array_interface__["data"][0]

@@ -21,7 +21,7 @@ from storage_core.errors import (
 )
 from storage_core.interop import exports
 from storage_core.layout import Axes
-from storage_core.memory.allocation import wrap_foreign
+from storage_core.memory.allocation import address_of, wrap_foreign
 from storage_core.memory.place import Place, host
 from storage_core.memory.region import Region
 from storage_core.sizes import format_bytes
@@ -108,7 +108,7 @@ def admit(foreign: Foreign) -> Source:
 
 
 def admit_array(array: NDArray) -> Source:
-    address, readonly = array.ctypes.data, not array.flags.writeable
+    address, readonly = address_of(array), not array.flags.writeable
     return admit(Foreign(host(), address, array.dtype, array.shape, array.strides, readonly, array))
 
 

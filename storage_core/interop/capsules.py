@@ -123,7 +123,7 @@ def consume(capsule: object) -> tuple[Contents, object]:
     if not 0 <= tensor.ndim <= MAX_AXES or (tensor.ndim and not tensor.shape):
         raise InvalidArgumentError(f"The DLPack capsule has no shape for its {tensor.ndim} axes.")
     contents = Contents(
-        (tensor.data or 0) + tensor.byte_offset,
+        tensor.data + tensor.byte_offset if tensor.data else 0,  # Null plus an offset is null.
         (tensor.device_type, tensor.device_id),
         dtypes.resolve(name),
         tuple(tensor.shape[axis] for axis in range(tensor.ndim)),

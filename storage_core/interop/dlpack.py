@@ -12,7 +12,7 @@ from storage_core.errors import (
     InvalidArgumentError,
     StorageError,
 )
-from storage_core.interop import addresses, capsules, exports
+from storage_core.interop import addresses, capsules, exports, torch_tensors
 from storage_core.interop.admission import Foreign, Source, admit
 from storage_core.memory.engine import Queue
 from storage_core.memory.place import Place, host
@@ -115,6 +115,9 @@ def _capsule(region: Region, consumer: Queue | None, *, versioned: bool, copied:
 
 def borrow(producer: Any, *, share: bool, to_host: bool) -> Source:
     """Import another library's array. With `share`, the producer may not copy either."""
+    if torch_tensors.is_tensor(producer):
+        producer = torch_tensors.detached(producer)
+        torch_tensors.require_memory(producer)
     for pending, resolve in _LAZY_SIGNS:
         if hasattr(producer, resolve) and _ask(producer, pending):
             resolved = borrow(_ask(producer, resolve), share=False, to_host=to_host)

@@ -107,7 +107,7 @@ def remember(region: Region, address: int) -> None:
     allocation = region.allocation
     place, block = allocation.place, allocation.block
     # Adopted without an owner, device memory could not keep itself alive for a later import.
-    if not block.size or (block.foreign and not place.is_host and block.owner[0] is None):
+    if not block.size or (block.foreign and not place.is_host and block.owner.item()[0] is None):
         return
     with _lock:
         if place not in _indexes:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import numbers
 import sys
+import traceback
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -13,21 +14,28 @@ import numpy as np
 from storage_core import dtypes
 from storage_core.dtypes import DType, NDArray
 from storage_core.errors import (
+    CopyRequiredError,
     InvalidArgumentError,
     OutOfMemoryError,
     StorageError,
     UnsupportedDTypeError,
 )
-from storage_core.interop import cuda_array, dlpack
+from storage_core.interop import array_likes, cuda_array, dlpack
 from storage_core.interop.admission import Source, admit_array
 from storage_core.interop.exportable import Exportable
+from storage_core.masks import refuse_masked
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
 def borrow(
-    data: Any, list_dtype: DType | None = None, *, share: bool = False, to_host: bool = False
+    data: Any,
+    list_dtype: DType | None = None,
+    *,
+    share: bool = False,
+    to_host: bool = False,
+    array_method: bool = True,
 ) -> Source:
     """Return `data` as a region.
 
@@ -35,33 +43,46 @@ def borrow(
         list_dtype: The dtype of Python numbers, which have none of their own.
         share: Whether the caller forbids copies.
         to_host: Whether the caller wants host memory, so that a producer may download for us.
+        array_method: Whether `__array__` may serve, which can return a copy without saying so.
     """
     if isinstance(data, Exportable):
         return Source(data._region())
     if isinstance(data, np.ndarray):
-        if type(data) is not np.ndarray and np.ma.is_masked(data):
-            raise InvalidArgumentError("A masked array would lose its mask. Pass its filled().")
+        if type(data) is not np.ndarray:
+            refuse_masked(data)
         return admit_array(data)
     if isinstance(data, np.generic):
         return Source(admit_array(np.array(data)).region, "it is a scalar")
     if isinstance(data, list | tuple | range | numbers.Number):
+        refuse_masked(data)
         region = admit_array(_from_numbers(data, list_dtype)).region
         return Source(region, f"it is a Python {type(data).__name__}")
     if hasattr(data, "__dlpack__"):
-        return dlpack.borrow(data, share=share, to_host=to_host)
+        try:
+            return dlpack.borrow(data, share=share, to_host=to_host)
+        except (CopyRequiredError, InvalidArgumentError):
+            if share or not array_method or (source := array_likes.after_refusal(data)) is None:
+                raise
+            return source
     if (interface := getattr(data, "__cuda_array_interface__", None)) is not None:
         return cuda_array.borrow(data, interface)
     try:
         array = np.asarray(memoryview(data))
     except TypeError:
-        raise UnsupportedDTypeError(
-            f"A {type(data).__name__} is not data. Pass a list, a NumPy array, or an object with "
-            "DLPack, the CUDA array interface or the buffer protocol. "
-            "A native buffer needs from_native()."
-        ) from None
+        pass
     except (ValueError, BufferError) as error:
         raise InvalidArgumentError(f"The {type(data).__name__} has no buffer: {error}") from error
-    return admit_array(array.view(np.uint8) if array.dtype == "S1" else array)
+    else:
+        return admit_array(array.view(np.uint8) if array.dtype == "S1" else array)
+    if (interface := getattr(data, "__array_interface__", None)) is not None:
+        return array_likes.from_interface(data, interface)
+    if array_method and hasattr(data, "__array__"):
+        return array_likes.from_method(data, share=share)
+    raise UnsupportedDTypeError(
+        f"A {type(data).__name__} is not data. Pass a list, a NumPy array, or an object with "
+        "DLPack, an array interface, the buffer protocol or __array__. "
+        "A native buffer needs from_native()."
+    )
 
 
 def lets_go(function: Callable[P, T]) -> Callable[P, T]:
@@ -85,8 +106,6 @@ def lets_go(function: Callable[P, T]) -> Callable[P, T]:
 
 def _clear_frames(error: BaseException, handled: BaseException | None) -> None:
     """Clear the chain of `error`, as far as the one that the caller was already handling."""
-    import traceback
-
     chain = [error]
     for failure in chain:
         for link in (failure.__cause__, failure.__context__):

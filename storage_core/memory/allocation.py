@@ -12,7 +12,9 @@ from typing import NamedTuple
 import numpy as np
 
 from storage_core.builtin.meta import MetaHandle
+from storage_core.dtypes import NDArray
 from storage_core.memory.block import Block
+from storage_core.memory.lifetimes import Lease, hidden_from_collector, new_token
 from storage_core.memory.place import Place, host
 
 watchers: list[Callable[[Allocation], None]] = []
@@ -33,23 +35,25 @@ class Allocation:
             is theirs.
     """
 
-    __slots__ = ("__weakref__", "_home", "block", "place", "tally")
+    __slots__ = ("__weakref__", "_token", "block", "place", "tally")
 
-    def __init__(self, place: Place, block: Block, home: deque[Block] | None = None) -> None:
-        self._home = home
+    def __init__(self, place: Place, block: Block, home: deque[Lease] | None = None) -> None:
+        self._token = None
+        if home is not None:
+            # Freeing the token returns the block. A `__del__` would run too early in a cycle.
+            self._token = token = new_token()
+            lease = Lease(token, home.append)
+            lease.block = block
+            block.lease = lease
         self.place = place
         self.block = block
         self.tally = object()
 
     def release(self) -> None:
         """Return the block now. A held exception's frames would otherwise keep it."""
-        home = self._home
-        if home is not None:
-            self._home = None
-            home.append(self.block)
+        if self._token is not None:
             self.block = _RELEASED
-
-    __del__ = release
+            self._token = None
 
     def __enter__(self) -> Allocation:
         return self
@@ -68,7 +72,7 @@ class Allocation:
         block = self.block
         if block.address is None:
             memory = self.memory() if block.size else b""
-            block.address = np.frombuffer(memory, np.uint8).ctypes.data
+            block.address = address_of(np.frombuffer(memory, np.uint8))
         return block.address
 
     def position(self) -> tuple[Hashable, int]:
@@ -109,6 +113,12 @@ class Span(NamedTuple):
         return distance if -self.nbytes < distance < other.nbytes else None
 
 
+def address_of(array: NDArray) -> int:
+    # `array.ctypes` imports a module, which fails in a finalizer at interpreter exit.
+    address: int = array.__array_interface__["data"][0]
+    return address
+
+
 def allocate(place: Place, nbytes: int) -> Allocation:
     if not nbytes:
         return Allocation(place, Block(_NO_MEMORY, 0, None))
@@ -139,7 +149,8 @@ def wrap_foreign(place: Place, buffer: object, nbytes: int, owner: object) -> Al
         return Allocation(place, Block(_NO_MEMORY, 0, owner, foreign=True))
     assert place.adoption is not None
     handle = place.engine.offer(place.adoption.adopt, buffer, nbytes)
-    return Allocation(place, Block(handle, nbytes, (owner, buffer), foreign=True))
+    kept = hidden_from_collector(owner, buffer, handle)
+    return Allocation(place, Block(handle, nbytes, kept, foreign=True))
 
 
 def _announce(allocation: Allocation) -> None:

@@ -8,6 +8,7 @@ from weakref import WeakSet
 from storage_core.backend import StorageHandle
 from storage_core.forks import inherited_error
 from storage_core.memory.engine import Engine, Fence, Queue
+from storage_core.memory.lifetimes import Lease
 
 
 class Mark(NamedTuple):
@@ -48,6 +49,7 @@ class Block:
     Attributes:
         owner: What a pool frees in the end or, for foreign memory, what keeps it alive.
         foreign: Whether someone else allocated it. If so, it is never pooled or freed.
+        lease: What returns a pooled block when its latest allocation is freed.
         address: The host address, once known.
         pinned_for: The device that page-locked this host memory.
         arrays: The live exports of pinned memory, which rule out a copy in the background.
@@ -61,12 +63,15 @@ class Block:
         "foreign",
         "guards",
         "handle",
+        "lease",
         "marks",
         "owner",
         "pinned_for",
         "size",
         "writers",
     )
+
+    lease: Lease
 
     def __init__(
         self,

@@ -6,7 +6,7 @@ import threading
 from contextlib import suppress
 from queue import SimpleQueue
 
-from storage_core import backend
+from storage_core import backend, dtypes
 from storage_core.device import Device, DeviceLike
 from storage_core.errors import StorageError
 from storage_core.forks import after_fork, keep_for_good, survives_fork
@@ -103,7 +103,12 @@ def find(device: DeviceLike) -> Place:
         return _by_spelling[device]
     except (KeyError, TypeError):
         pass
-    driver = open_driver(Device(device))
+    try:
+        driver = open_driver(Device(device))
+    except StorageError as error:
+        if dtypes.is_dtype(device):
+            error.args = (f"{device!r} is a dtype, not a device. Pass it as dtype={device!r}.",)
+        raise
     if driver.capability(backend.Pinning) is not None and driver.device.kind != "cpu":
         host()  # Its plugin must not be imported under the lock.
     with _lock:

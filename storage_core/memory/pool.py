@@ -17,6 +17,7 @@ from storage_core.backend import DeviceInfo
 from storage_core.errors import OutOfMemoryError
 from storage_core.memory.block import Block, Mark
 from storage_core.memory.engine import Engine, Fence, Queue
+from storage_core.memory.lifetimes import Lease
 from storage_core.sizes import format_bytes
 
 UNLIMITED = sys.maxsize
@@ -28,8 +29,8 @@ class Pool:
     """The blocks of one device, or the host blocks that it has pinned.
 
     Attributes:
-        returned: Where finalizers leave blocks, since they may not lock or call a driver. These
-            count as allocated until they are collected.
+        returned: The leases of freed allocations, since freeing one may not lock or call a driver.
+            Their blocks count as allocated until they are collected.
     """
 
     def __init__(
@@ -42,7 +43,7 @@ class Pool:
         pinned_floor: int = 0,
     ) -> None:
         """`pinned_floor` marks a pool of pinned memory, which may always cache that much."""
-        self.returned: deque[Block] = deque()
+        self.returned: deque[Lease] = deque()
         self.lock = threading.RLock()
         self.allocated = self.cached = self.peak = self.hits = self.misses = 0
         self.limit = UNLIMITED
@@ -67,14 +68,14 @@ class Pool:
             # A loop gets back the block that it just dropped. No count changes, so no lock.
             # Under a limit, another thread could be refused for a block that we only look at.
             try:
-                block = returned.pop()
+                block: Block = returned.pop().block
             except IndexError:
                 pass
             else:
                 if block.size == size and not block.marks and not block.exported:
                     self.hits += 1
                     return block
-                returned.append(block)
+                returned.append(block.lease)
         if nbytes > self._largest:
             raise OutOfMemoryError(
                 f"{self._name} cannot allocate {format_bytes(nbytes)}: its largest allocation is "
@@ -102,7 +103,7 @@ class Pool:
     def restart(self) -> None:
         """Empty the cache of a forked child. Another thread may have been in the middle of it."""
         self.lock = threading.RLock()
-        dropped = {*self._by_age, *self.returned}
+        dropped = {*self._by_age, *(lease.block for lease in self.returned)}
         for collection in (self._by_age, self._by_size, self.returned):
             collection.clear()
         for block in self._blocks:
@@ -112,6 +113,7 @@ class Pool:
         self._blocks -= dropped
         self.allocated, self.cached = sum(block.size for block in self._blocks), 0
         for block in dropped:
+            del block.lease
             self._engine.attempt(block.owner.free)
 
     def _reuse(self, size: int) -> Block | None:
@@ -126,7 +128,7 @@ class Pool:
                 self._evict(self._excess)
         except BaseException:
             if block is not None:
-                self.returned.append(block)
+                self.returned.append(block.lease)
             raise
         return block
 
@@ -197,7 +199,7 @@ class Pool:
     def _take_in(self) -> None:
         while self.returned:
             try:
-                block = self.returned.popleft()
+                block = self.returned.popleft().block
             except IndexError:
                 return
             if block.exported:
@@ -240,6 +242,7 @@ class Pool:
             for block in victims:
                 self._uncache(block)
                 self._blocks.discard(block)
+                del block.lease  # The two refer to each other.
                 frees.callback(self._engine.attempt, block.owner.free)
 
 

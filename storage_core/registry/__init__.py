@@ -1,7 +1,14 @@
 """Finds backends through entry points, and opens each when its kind is first used."""
 
 from storage_core.registry.drivers import CAPABILITIES, Driver
-from storage_core.registry.kinds import BackendStatus, backends, devices, drivers_of, open_driver
+from storage_core.registry.kinds import (
+    BackendStatus,
+    backends,
+    devices,
+    drivers_of,
+    is_available,
+    open_driver,
+)
 
 __all__ = [
     "CAPABILITIES",
@@ -10,5 +17,6 @@ __all__ = [
     "backends",
     "devices",
     "drivers_of",
+    "is_available",
     "open_driver",
 ]

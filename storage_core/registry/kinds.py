@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from storage_core.builtin.meta import MetaBackend
 from storage_core.builtin.plain import PlainBackend
-from storage_core.device import Device
+from storage_core.device import Device, DeviceLike
 from storage_core.errors import DeviceUnavailableError
 from storage_core.forks import after_fork, inherited_error, survives_fork
 from storage_core.registry import drivers, plugins
@@ -56,6 +56,15 @@ def devices() -> list[Device]:
     """List the devices that can be used, `meta` aside. This imports every plugin."""
     kinds = [kind for kind, status in backends().items() if status.available and kind != "meta"]
     return [driver.device for kind in kinds for driver in drivers_of(kind)]
+
+
+def is_available(device: DeviceLike) -> bool:
+    """Say whether a device's plugin, driver and index all exist. This imports that one plugin."""
+    wanted = Device(device)
+    try:
+        return wanted.index < len(drivers_of(wanted.kind))
+    except DeviceUnavailableError:
+        return False
 
 
 def open_driver(device: Device) -> Driver:

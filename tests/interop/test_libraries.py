@@ -75,7 +75,6 @@ def test_read_only_memory_is_still_read_only_when_it_returns_from_torch():
 @pytest.mark.parametrize(
     ("make", "error", "words"),
     [
-        (lambda: torch.ones(2, requires_grad=True), sc.CopyRequiredError, "detach"),
         (lambda: torch.ones(2).to_sparse(), sc.CopyRequiredError, "layout"),
         (lambda: torch.ones(2, device="meta"), sc.InvalidArgumentError, "meta"),
         (lambda: torch.ones(2).to(torch.float8_e4m3fnuz), sc.UnsupportedDTypeError, "code 11"),
@@ -83,7 +82,7 @@ def test_read_only_memory_is_still_read_only_when_it_returns_from_torch():
         (lambda: jax.device_put(np.ones(2, "int4")), sc.InvalidArgumentError, "DLPack"),
         (lambda: pa.array([1, None]), sc.InvalidArgumentError, "nulls"),
         (lambda: pa.array(["text"]), sc.InvalidArgumentError, "string"),
-        (lambda: pa.chunked_array([[1], [2]]), sc.UnsupportedDTypeError, "ChunkedArray"),
+        (lambda: pa.chunked_array([[1], [None]]), sc.InvalidArgumentError, "ChunkedArray"),
     ],
 )
 def test_what_a_library_cannot_share_raises_with_its_reason(make, error, words):

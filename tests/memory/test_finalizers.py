@@ -1,0 +1,142 @@
+"""Memory stays valid for finalizers: in a dead reference cycle, and at interpreter exit."""
+
+import gc
+
+import numpy as np
+import pytest
+
+import storage_core as sc
+from tests.support.parts import need_device
+from tests.support.processes import run_python
+
+COUNT = 1024
+SEVENS = [7] * COUNT
+
+
+@pytest.fixture(params=["cpu", "opencl:0", "wgpu:0", "cuda:0"])
+def device(request):
+    return need_device(request.param)
+
+
+class Cycle:
+    """Calls `last_words` with the storage when the collector finalizes it."""
+
+    def __init__(self, storage, last_words):
+        self.storage, self.last_words, self.itself = storage, last_words, self
+
+    def __del__(self):
+        self.last_words(self.storage)
+
+
+def read_after_reuse(storage):
+    other = sc.zeros(COUNT, "int32", storage.device)
+    assert not any(other.tolist())
+    return storage.tolist()
+
+
+def test_del_in_a_dead_cycle_reads_its_values(device):
+    seen = []
+    sc.empty_cache(device)
+    Cycle(sc.full(COUNT, 7, "int32", device), lambda s: seen.append(read_after_reuse(s)))
+    gc.collect()
+    assert seen == [SEVENS]
+
+
+def test_finally_of_a_generator_in_a_dead_cycle_reads_its_values():
+    def generator(storage, cycle):
+        try:
+            yield
+        finally:
+            seen.append(read_after_reuse(storage))
+
+    seen, cycle = [], []
+    cycle.append(generator(sc.full(COUNT, 7, "int32"), cycle))
+    next(cycle[0])
+    del cycle
+    gc.collect()
+    assert seen == [SEVENS]
+
+
+def test_a_storage_that_a_finalizer_keeps_has_its_block_until_it_is_dropped():
+    kept = []
+    gc.collect()
+    before = sc.memory_stats("cpu").allocated_bytes
+    Cycle(sc.full(COUNT, 7, "int32"), kept.append)
+    gc.collect()
+    assert read_after_reuse(kept[0]) == SEVENS
+    assert sc.memory_stats("cpu").allocated_bytes == before + 4 * COUNT
+    kept.clear()
+    assert sc.memory_stats("cpu").allocated_bytes == before
+
+
+def test_an_owner_is_finalized_after_the_finalizers_that_use_its_memory():
+    class Owner:
+        def __del__(self):
+            memory.fill(-1)
+
+    seen, memory = [], np.full(COUNT, 7, "int32")
+    Cycle(
+        sc.from_native(memory, COUNT, "int32", "cpu", owner=Owner()),
+        lambda s: seen.append(s.tolist()),
+    )
+    gc.collect()
+    assert seen == [SEVENS]
+    assert memory[0] == -1
+
+
+def test_an_adopted_buffer_outlives_the_finalizers_that_use_it():
+    class Buffer(bytearray):
+        def __del__(self):
+            self[:] = bytes(len(self))
+
+    seen = []
+    Cycle(sc.from_native(Buffer(b"ab"), 2, "uint8", "cpu"), lambda s: seen.append(s.tobytes()))
+    gc.collect()
+    assert seen == [b"ab"]
+
+
+def test_a_block_waits_for_the_kernel_of_a_generator_abandoned_inside_native():
+    device = need_device("opencl:0")
+    from tests.backends.opencl.gates import Gate, cl
+
+    def generator(storage, cycle):
+        with storage.native(write=True) as view:
+            gates.append(Gate(view.stream))
+            cl.enqueue_fill_buffer(view.stream, view.buffer, np.int32(-1), 0, view.nbytes)
+            try:
+                yield
+            finally:
+                # The collector can hand the interpreter to another thread at this point.
+                with other:
+                    taken.append(sc.asstorage(SEVENS, "int32", device))
+
+    gates, taken, cycle = [], [], []
+    busy, other = sc.stream(device), sc.stream(device)
+    sc.empty_cache(device)
+    cycle.append(generator(sc.empty(COUNT, "int32", device), cycle))
+    try:
+        with busy:
+            next(cycle[0])
+        del cycle
+        gc.collect()
+        with other:
+            taken.append(sc.asstorage(SEVENS, "int32", device))
+    finally:
+        gates[0].open()
+    sc.synchronize(device)
+    assert [storage.tolist() for storage in taken] == [SEVENS, SEVENS]
+
+
+@pytest.mark.parametrize("device", ["cpu", "opencl:0"])
+def test_del_at_interpreter_exit_reads_its_values(device):
+    result = run_python(f"""
+        import storage_core as sc
+
+        class Reporter:
+            def __del__(self):
+                print(self.storage.tolist(), self.storage[1:].clone().tobytes())
+
+        reporter = Reporter()
+        reporter.storage = sc.full(3, 97, "uint8", {need_device(device)!r})
+    """)
+    assert result.stdout == "[97, 97, 97] b'aa'\n", result.stderr
