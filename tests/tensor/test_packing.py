@@ -8,7 +8,16 @@ import pytest
 import storage_core as sc
 from storage_core.testing.samples import noise
 from storage_core.transfer import packing, routes
-from tests.support.parts import need_device
+from tests.support.parts import need_device, need_module
+
+
+@pytest.fixture
+def bare_device(install_backend):
+    class Bare(need_module("storage_core_wgpu").WgpuBackend):
+        def capability(self, index, protocol):
+            return None
+
+    return need_device(f"{install_backend(Bare)}:0")
 
 
 def downloaded_by(work, device):
@@ -32,17 +41,17 @@ def test_a_device_with_a_kernel_packs_without_the_host(device):
     assert downloaded_by(matrix.T.contiguous, device)[1] == 0
 
 
-def test_a_device_without_a_kernel_reads_close_elements_in_one_go():
+def test_a_device_without_a_kernel_reads_close_elements_in_one_go(bare_device):
     matrix = noise(5000 * 8, "float32").reshape(5000, 8)
-    column = sc.astensor(matrix, device=need_device("wgpu:0"))[:, 0]
-    values, nbytes = downloaded_by(column.to_numpy, "wgpu:0")
+    column = sc.astensor(matrix, device=bare_device)[:, 0]
+    values, nbytes = downloaded_by(column.to_numpy, bare_device)
     assert values.tobytes() == matrix[:, 0].tobytes()
     assert nbytes == matrix.nbytes - 7 * 4
 
 
-def test_a_device_without_a_kernel_reads_a_large_transpose_in_few_calls(monkeypatch):
+def test_a_device_without_a_kernel_reads_a_large_transpose_in_few_calls(bare_device, monkeypatch):
     matrix = noise(2100 * 2100, "float32").reshape(2100, 2100)
-    tensor = sc.astensor(matrix, device=need_device("wgpu:0"))
+    tensor = sc.astensor(matrix, device=bare_device)
     download = mock.Mock(wraps=routes.download)
     monkeypatch.setattr(routes, "download", download)
     assert tensor.T.tobytes() == matrix.T.tobytes()

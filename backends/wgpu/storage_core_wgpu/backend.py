@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from storage_core.backend import Adoption, DeviceInfo, Fill, Runtime, StorageHandle
+from storage_core.backend import Adoption, Convert, DeviceInfo, Fill, Gather, Runtime, StorageHandle
 from storage_core_wgpu import adapters
 from storage_core_wgpu.gpu import Gpu, align_down
 from storage_core_wgpu.handle import WgpuCapabilities, WgpuHandle
@@ -38,7 +38,7 @@ class WgpuBackend:
         return WgpuHandle(gpu, gpu.create_buffer(nbytes))
 
     def capability(self, index: int, protocol: type) -> WgpuCapabilities | None:
-        if protocol in (Runtime, Adoption, Fill):
+        if protocol in (Runtime, Adoption, Fill, Convert, Gather):
             return WgpuCapabilities(self._open(index))
         return None
 

@@ -20,13 +20,16 @@ BINDING_ALIGNMENT = 256
 _WORKGROUP = 256
 _JOB_BYTES = 512
 
+# What every device can run in one dispatch.
+MOST_INVOCATIONS = 65535 * _WORKGROUP
+
 
 def align_down(offset: int, alignment: int = WORD) -> int:
     return offset - offset % alignment
 
 
-def align_up(offset: int) -> int:
-    return offset + -offset % WORD
+def align_up(offset: int, alignment: int = WORD) -> int:
+    return offset + -offset % alignment
 
 
 class Range(NamedTuple):
@@ -42,9 +45,16 @@ class Range(NamedTuple):
         return self.offset % BINDING_ALIGNMENT
 
     @property
+    def end(self) -> int:
+        return self.offset + self.nbytes
+
+    @property
     def words(self) -> int:
         """How many words the range touches."""
         return align_up(self.offset % WORD + self.nbytes) // WORD
+
+    def part(self, skip: int, nbytes: int) -> Range:
+        return Range(self.buffer, self.offset + skip, nbytes)
 
     def binding(self) -> dict[str, object]:
         """Describe the smallest part of the buffer that holds the range and can be bound."""
@@ -62,6 +72,9 @@ class Gpu:
             lambda: adapter.request_device_sync(required_limits=adapter.limits)
         )
         self._shaders = self._worker.run(_Shaders, self.device)
+        # Shaders count bytes in 32 bits, and a binding is rounded outwards at both ends.
+        binding_limit: int = min(self.device.limits["max-storage-buffer-binding-size"], 2**31)
+        self.largest_range = binding_limit - 2 * BINDING_ALIGNMENT
 
     def create_buffer(self, nbytes: int) -> wgpu.GPUBuffer:
         return self._worker.run(_create_buffer, self.device, nbytes)

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from types import NotImplementedType
 
 import wgpu
 
-from storage_core_wgpu import ranges
-from storage_core_wgpu.gpu import Gpu, align_down
+from storage_core_wgpu import ranges, strided
+from storage_core_wgpu.convert import FORMATS, convert
+from storage_core_wgpu.gpu import Gpu, Range, align_down
+from storage_core_wgpu.strided import Elements
 
 
 class WgpuHandle:
@@ -34,7 +37,10 @@ class WgpuHandle:
 
 
 class WgpuCapabilities:
-    """`Runtime`, `Adoption` and `Fill` for one device."""
+    """Every capability of one device."""
+
+    dtypes = frozenset(FORMATS)
+    """The dtypes that `convert` takes."""
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
@@ -62,3 +68,54 @@ class WgpuCapabilities:
         self, target: WgpuHandle, offset: int, nbytes: int, pattern: bytes, stream: None
     ) -> None:
         ranges.fill(self._gpu, target.native, offset, nbytes, pattern)
+
+    def convert(
+        self,
+        target: WgpuHandle,
+        offset: int,
+        dtype: str,
+        source: WgpuHandle,
+        source_offset: int,
+        source_dtype: str,
+        count: int,
+        stream: None,
+    ) -> NotImplementedType | None:
+        if not {dtype, source_dtype} <= self.dtypes:
+            return NotImplemented  # type: ignore[no-any-return]
+        to, origin = FORMATS[dtype], FORMATS[source_dtype]
+        after = Range(target.native, offset, count * to.itemsize)
+        before = Range(source.native, source_offset, count * origin.itemsize)
+        convert(self._gpu, after, to, before, origin)
+        return None
+
+    def gather(
+        self,
+        target: WgpuHandle,
+        offset: int,
+        source: WgpuHandle,
+        source_offset: int,
+        itemsize: int,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...],
+        stream: None,
+    ) -> None:
+        packed = strided.packed_strides(shape)
+        self.copy_strided(
+            target, offset, packed, source, source_offset, strides, itemsize, shape, stream
+        )
+
+    def copy_strided(
+        self,
+        target: WgpuHandle,
+        offset: int,
+        strides: tuple[int, ...],
+        source: WgpuHandle,
+        source_offset: int,
+        source_strides: tuple[int, ...],
+        itemsize: int,
+        shape: tuple[int, ...],
+        stream: None,
+    ) -> None:
+        to = Elements.of(target.native, offset, strides, itemsize)
+        origin = Elements.of(source.native, source_offset, source_strides, itemsize)
+        strided.copy(self._gpu, to, origin, shape, itemsize)
