@@ -101,30 +101,28 @@ def test_a_block_waits_for_the_kernel_of_a_generator_abandoned_inside_native():
 
     def generator(storage, cycle):
         with storage.native(write=True) as view:
-            gates.append(Gate(view.stream))
+            gate = Gate(view.stream)
             cl.enqueue_fill_buffer(view.stream, view.buffer, np.int32(-1), 0, view.nbytes)
-            try:
-                yield
-            finally:
-                # The collector can hand the interpreter to another thread at this point.
-                with other:
-                    taken.append(sc.asstorage(SEVENS, "int32", device))
+            yield gate, view.buffer.int_ptr
 
-    gates, taken, cycle = [], [], []
-    busy, other = sc.stream(device), sc.stream(device)
+    busy, other, cycle = sc.stream(device), sc.stream(device), []
+    gc.collect()
     sc.empty_cache(device)
-    cycle.append(generator(sc.empty(COUNT, "int32", device), cycle))
+    # A collection in between could change the order of the finalizers: the storage's comes first.
+    gc.disable()
     try:
+        cycle.append(generator(sc.empty(COUNT, "int32", device), cycle))
         with busy:
-            next(cycle[0])
+            gate, in_use = next(cycle[0])
         del cycle
         gc.collect()
-        with other:
-            taken.append(sc.asstorage(SEVENS, "int32", device))
     finally:
-        gates[0].open()
-    sc.synchronize(device)
-    assert [storage.tolist() for storage in taken] == [SEVENS, SEVENS]
+        gc.enable()
+    try:
+        with other, sc.empty(COUNT, "int32", device).native(write=False) as view:
+            assert view.buffer.int_ptr != in_use
+    finally:
+        gate.open()
 
 
 @pytest.mark.parametrize("device", ["cpu", "opencl:0"])
