@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from importlib import resources
 from typing import NamedTuple
@@ -19,6 +20,12 @@ BINDING_ALIGNMENT = 256
 # Every shader has this workgroup size, and a `Job` of at most this size.
 _WORKGROUP = 256
 _JOB_BYTES = 512
+
+# Read now, since a finalizer at exit can import nothing.
+_SOURCES = {
+    name: resources.files("storage_core_wgpu").joinpath(f"{name}.wgsl").read_text("utf-8")
+    for name in ("bytes", "convert", "strided")
+}
 
 # What every device can run in one dispatch.
 MOST_INVOCATIONS = 65535 * _WORKGROUP
@@ -94,7 +101,8 @@ class Gpu:
             ) from error
 
     def read_words(self, buffer: wgpu.GPUBuffer, offset: int, nbytes: int) -> memoryview:
-        return memoryview(self._worker.run(self.device.queue.read_buffer, buffer, offset, nbytes))
+        read = self._read_at_exit if sys.is_finalizing() else self.device.queue.read_buffer
+        return memoryview(self._worker.run(read, buffer, offset, nbytes))
 
     def write_words(self, buffer: wgpu.GPUBuffer, offset: int, source: memoryview) -> None:
         self._submit(lambda _: self.device.queue.write_buffer(buffer, offset, source))
@@ -134,9 +142,22 @@ class Gpu:
             encoder = self.device.create_command_encoder()
             record(encoder)
             self.device.queue.submit([encoder.finish()])
-            self.device.queue.on_submitted_work_done_sync()
+            self._wait(self.device.queue.on_submitted_work_done_async())
 
         self._worker.run(work)
+
+    def _wait(self, promise: wgpu.GPUPromise[None]) -> None:
+        if sys.is_finalizing():
+            # Python has stopped the thread on which wgpu-py polls, and it has no public poll.
+            self.device._poll_wait()
+        promise.sync_wait()
+
+    def _read_at_exit(self, buffer: wgpu.GPUBuffer, offset: int, nbytes: int) -> memoryview:
+        """Do the work of `read_buffer`, which would wait for that stopped thread."""
+        staging = self.device.create_buffer(size=nbytes, usage="COPY_DST|MAP_READ")
+        self.copy_words(Range(staging, 0, nbytes), Range(buffer, offset, nbytes))
+        self._wait(staging.map_async("READ"))
+        return memoryview(staging.read_mapped())
 
 
 class _Shaders:
@@ -178,8 +199,7 @@ class _Shaders:
     def _pipeline(self, shader: str) -> wgpu.GPUComputePipeline:
         if shader not in self._pipelines:
             file, entry_point = shader.split(".")
-            code = resources.files("storage_core_wgpu").joinpath(f"{file}.wgsl").read_text("utf-8")
-            module = self._device.create_shader_module(code=code)
+            module = self._device.create_shader_module(code=_SOURCES[file])
             self._pipelines[shader] = self._device.create_compute_pipeline(
                 layout="auto", compute={"module": module, "entry_point": entry_point}
             )

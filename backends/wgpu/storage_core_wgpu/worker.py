@@ -25,6 +25,8 @@ class Worker:
     """Unlike `concurrent.futures`, this takes no lock that a signal handler could find held."""
 
     def __init__(self) -> None:
+        if sys.is_finalizing():
+            raise RuntimeError("Python is exiting and starts no threads; open the device earlier")
         self._calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         threading.Thread(target=_serve, args=[self._calls], name=_THREAD_NAME, daemon=True).start()
         # Not at exit, when the user's own exit handlers may still need the device.
@@ -32,6 +34,9 @@ class Worker:
 
     def run(self, function: Callable[..., T], *arguments: object) -> T:
         """Call `function` on the thread, and return its result or raise its error."""
+        if sys.is_finalizing():
+            # Python has stopped the thread, but finalizers may still use the device.
+            return function(*arguments)
         _require_progress()
         call = _Call(function, arguments)
         try:
@@ -85,12 +90,7 @@ def _translate(error: BaseException) -> BaseException:
 
 
 def _require_progress() -> None:
-    """Refuse a finalizer's call if the threads that would complete it cannot run."""
-    if sys.is_finalizing():
-        raise RuntimeError(
-            "Python is exiting and has stopped wgpu's threads; "
-            "use the device earlier, such as in an atexit handler"
-        )
+    """Refuse a finalizer's call on a thread that would have to complete it."""
     thread = threading.current_thread()
     if thread.name == _THREAD_NAME or type(thread).__module__.startswith("wgpu."):
         raise RuntimeError(

@@ -128,11 +128,10 @@ def test_an_interrupted_call_is_over_when_the_interrupt_arrives(device, monkeypa
     assert storage.tobytes() == b"abcd"
 
 
-def test_finalizers_get_an_error_where_they_would_wait_for_ever(device):
+def test_finalizers_get_their_values_or_an_error_and_never_hang(device):
     result = run_python(
         f"""
         import atexit
-        import os
         import storage_core as sc
         from storage_core_wgpu import WgpuBackend
 
@@ -156,19 +155,21 @@ def test_finalizers_get_an_error_where_they_would_wait_for_ever(device):
         drop_a_reader_inside(context._poller, "_poll_func")
 
         class LastReader:
-            def __del__(self, write=os.write):
+            def __del__(self):
+                print(self.storage[1:].clone().to(dtype="int16").tolist(), flush=True)
                 try:
-                    self.handle.read(0, memoryview(bytearray(4)), None)
+                    self.unopened.allocate(0, 4)
                 except RuntimeError as error:
-                    write(1, f"{{error}}\\n".encode())
+                    print(error, flush=True)
 
         last = LastReader()
-        last.handle = WgpuBackend().allocate(0, 4)
+        last.storage, last.unopened = storage, WgpuBackend()
         """,
         timeout=60,
     )
-    in_our_thread, in_wgpus_thread, at_exit, after_exit = result.stdout.splitlines()
+    in_our_thread, in_wgpus_thread, at_exit, after_exit, opening = result.stdout.splitlines()
     assert "inside a call to wgpu" in in_our_thread
     assert "inside a call to wgpu" in in_wgpus_thread
     assert at_exit == "abcd"
-    assert "Python is exiting" in after_exit
+    assert after_exit == "[98, 99, 100]"
+    assert "Python is exiting" in opening
