@@ -15,6 +15,7 @@ nav:
   - Architecture: architecture.md
   - Performance: performance.md
   - Limits: limits.md
+  - Troubleshooting: troubleshooting.md
   - API reference: api.md
 
 theme:

@@ -17,14 +17,13 @@ nox.options.sessions = ["lint", "types", "docs", "install", "tests"]
 nox.options.default_venv_backend = "none"
 
 PYPROJECT = nox.project.load_toml("pyproject.toml")
+FOLDERS = [
+    ".",
+    *sorted(path.parent.as_posix() for path in Path().glob("backends/*/pyproject.toml")),
+]
+TEST_EXTRAS = {".": ["dask", "testing"], "backends/cuda": ["cuda12"], "backends/opencl": ["pocl"]}
 # Each project's folder, with the extras that the tests need.
-PROJECTS = {
-    ".": ["dask", "testing"],
-    "backends/cpu": [],
-    "backends/cuda": ["cuda12"],
-    "backends/opencl": ["pocl"],
-    "backends/wgpu": [],
-}
+PROJECTS = {folder: TEST_EXTRAS.get(folder, []) for folder in FOLDERS}
 SIDE_BY_SIDE = ["--numprocesses=2", "--dist=loadfile"]
 SHARED_ENVIRONMENT = Path(".nox/dev").resolve()
 
@@ -71,6 +70,18 @@ def soak(session: nox.Session) -> None:
 def bench(session: nox.Session) -> None:
     """Time us against NumPy, torch and PyOpenCL. With `-- --chart`, redraw the chart."""
     run(session, "python", "-m", "tests.benchmarks", *session.posargs)
+
+
+@nox.session(venv_backend="venv")
+def wheels(session: nox.Session) -> None:
+    """Build the sdist and the wheel of every project into dist/."""
+    projects = [nox.project.load_toml(f"{folder}/pyproject.toml") for folder in FOLDERS]
+    session.install("build", *(text for p in projects for text in p["build-system"]["requires"]))
+    for folder in FOLDERS:
+        # Each wheel is built from its sdist, so that it holds no path of this checkout.
+        session.run("python", "-m", "build", "--no-isolation", "--outdir=dist", folder)
+    version = PYPROJECT["project"]["version"]
+    session.log(f'Install with: pip install --find-links dist "storage-core[cpu]=={version}"')
 
 
 @nox.session(venv_backend="venv")

@@ -9,13 +9,15 @@ from typing import Any
 
 from storage_core.errors import DeviceUnavailableError
 from storage_core.forks import importing
+from storage_core.registry.extras import how_to_install
 
 GROUP = "storage_core.backends"
 
+# The kinds that have an extra of the same name, and what else to know about it.
 _EXTRAS = {
-    "cuda": "the extra `cuda` (or `cuda13`)",
-    "opencl": "the extra `opencl` (or `pocl`, which brings a driver)",
-    "wgpu": "the extra `wgpu`",
+    "cuda": " For CUDA 13, the extra is cuda13.",
+    "opencl": " The extra pocl also brings a driver.",
+    "wgpu": "",
 }
 
 
@@ -81,8 +83,8 @@ def _explain_missing(kind: str, kinds: list[str]) -> str:
 
     if kind in _EXTRAS:
         return (
-            f"The {kind} plugin is not installed. "
-            f"Install storage-core[{kind}], that is, storage-core with {_EXTRAS[kind]}."
+            f"The {kind} plugin is not installed. It is the extra storage-core[{kind}], "
+            f"which is not on PyPI.{_EXTRAS[kind]} {how_to_install(kind)}"
         )
     nearest = difflib.get_close_matches(kind, {*kinds, *_EXTRAS, "xpu"} - {kind}, n=1)
     if kind == "gpu":

@@ -8,6 +8,24 @@ import venv
 from tests.support.processes import ROOT
 
 QUICKSTART = ROOT / "docs/examples/quickstart.py"
+# A copy needs no kernel, so only a conversion or a gather shows what a driver's compiler does.
+CONVERSION = """
+import numpy as np
+import storage_core as sc
+
+values = np.linspace(-9, 9, 35, dtype="float32").reshape(5, 7)
+for device in sc.devices():
+    halves = sc.astensor(values, device=device).to(dtype="float16").T.contiguous()
+    assert halves.tobytes() == values.astype("float16").T.tobytes(), device
+"""
+ASK_FOR_OPENCL = """
+import storage_core as sc
+
+try:
+    sc.empty(1, device="opencl")
+except sc.DeviceUnavailableError as error:
+    print(error)
+"""
 
 
 def run(*command, **options):
@@ -46,6 +64,11 @@ class Environment:
     def uninstall(self, *names):
         self.run("pip", "uninstall", "--yes", *names)
 
+    def follow_advice_for_opencl(self):
+        """Run the command in the message for the missing plugin, as a shell would."""
+        command = self.run("python", "-c", ASK_FOR_OPENCL).partition(" Run: ")[2]
+        run(command, shell=True, cwd=self.folder, env=self.variables)
+
     def plugins(self):
         """Return the distributions that `storage-core devices` names, the core aside."""
         report = self.run("storage-core", "devices", "--json")
@@ -53,7 +76,8 @@ class Environment:
         return {kind for kind in kinds if f"storage-core-{kind}" in report}
 
     def run_quickstart(self):
-        """Run the main job, and return the kinds of device that the weights went through."""
+        """Run the main job and a checked conversion, and return the kinds of device they used."""
+        self.run("python", "-c", CONVERSION)
         output = self.run("python", shutil.copy(QUICKSTART, self.folder))
         assert output.endswith("bit for bit.\n")
         devices = [line.split()[0] for line in output.splitlines() if " holds " in line]

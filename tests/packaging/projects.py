@@ -4,15 +4,20 @@ import tomllib
 
 from tests.support.processes import ROOT
 
-PLUGINS = {
-    f"storage_core_{path.parent.name}": path.parent.relative_to(ROOT)
-    for path in sorted(ROOT.glob("backends/*/pyproject.toml"))
-}
-PROJECTS = {"storage_core": ".", **PLUGINS}
+
+def read(folder):
+    return tomllib.loads((ROOT / folder / "pyproject.toml").read_text())
 
 
 def metadata(package):
-    return tomllib.loads((ROOT / PROJECTS[package] / "pyproject.toml").read_text())["project"]
+    return read(PROJECTS[package])["project"]
 
 
+# Every distribution in backends/: the plugins, and any library that they share.
+SIBLINGS = {
+    read(path.parent)["project"]["name"].replace("-", "_"): path.parent.relative_to(ROOT)
+    for path in sorted(ROOT.glob("backends/*/pyproject.toml"))
+}
+PROJECTS = {"storage_core": ".", **SIBLINGS}
+PLUGINS = {name: folder for name, folder in SIBLINGS.items() if "entry-points" in metadata(name)}
 VERSION = metadata("storage_core")["version"]

@@ -14,6 +14,9 @@ def test_core_alone_installs_and_works_with_no_compiler(environment, checkout):
     assert environment.plugins() == set()
     assert environment.run_quickstart() == {"cpu"}
 
+    environment.follow_advice_for_opencl()
+    assert environment.plugins() == {"opencl"}
+
 
 def test_extras_install_the_plugins_of_the_same_folder(environment, checkout):
     environment.install(f"{checkout}[cpu,pocl]")
@@ -31,3 +34,7 @@ def test_git_url_installs_again_after_pip_deleted_its_clone(environment, checkou
     assert "Using cached storage_core-" in environment.install(requirement)
     assert environment.plugins() == {"cpu", "opencl"}
     assert environment.run_quickstart() == {"cpu", "opencl"}
+
+    environment.uninstall("storage-core-opencl")
+    environment.follow_advice_for_opencl()
+    assert environment.plugins() == {"cpu", "opencl"}

@@ -8,6 +8,7 @@ import pytest
 
 from tests.packaging.environment import run
 from tests.packaging.projects import PROJECTS, VERSION
+from tests.support.processes import ROOT
 
 pytestmark = pytest.mark.install
 
@@ -16,12 +17,10 @@ SOURCES_OF_EXTENSIONS = {".c", ".h"}
 
 
 @pytest.fixture(scope="module")
-def dist(checkout, tmp_path_factory):
+def dist(checkout):
     """A folder with each project's sdist, and the wheel built from that sdist."""
-    folder = tmp_path_factory.mktemp("dist")
-    for project in PROJECTS.values():
-        run(sys.executable, "-m", "build", "--no-isolation", "-o", folder, checkout / project)
-    return folder
+    run(sys.executable, "-m", "nox", "--session=wheels", cwd=checkout)
+    return checkout / "dist"
 
 
 def read_wheel(dist, package):
@@ -62,7 +61,9 @@ def test_sdist_of_the_core_leaves_the_plugins_out(dist):
 
 
 def test_wheels_install_and_each_plugin_takes_only_its_own_device_away(environment, dist):
-    environment.install("--find-links", dist, f"storage-core[cpu,pocl]=={VERSION}")
+    requirement = f"storage-core[cpu,pocl]=={VERSION}"
+    assert f'pip install --find-links dist "{requirement}"' in (ROOT / "docs/index.md").read_text()
+    environment.install("--find-links", dist, requirement)
     assert environment.plugins() == {"cpu", "opencl"}
     assert environment.run_quickstart() == {"cpu", "opencl"}
 
