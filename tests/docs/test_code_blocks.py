@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.support.parts import need_device, need_module
+from tests.support.parts import need_device, need_kernels, need_module
 from tests.support.processes import ROOT, run_python
 
 
@@ -19,6 +19,8 @@ PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] 
 def test_page_runs(page, tmp_path, monkeypatch):
     need_device("opencl:1")
     program = program_in(page)
+    if "pyopencl" in program:
+        need_kernels("opencl:0")
     for module in re.findall(r"^(?:import|from) (\w+)", program, re.M):
         need_module(module)
     (tmp_path / "page.py").write_text(program)

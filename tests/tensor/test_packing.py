@@ -8,7 +8,7 @@ import pytest
 import storage_core as sc
 from storage_core.testing.samples import noise
 from storage_core.transfer import packing, routes
-from tests.support.parts import need_device, need_module
+from tests.support.parts import need_device, need_kernels, need_module
 
 
 @pytest.fixture
@@ -37,7 +37,7 @@ def test_columns_and_rows_are_downloaded_without_the_rest(device, key):
 
 @pytest.mark.parametrize("device", ["opencl:0", "cuda:0"])
 def test_a_device_with_a_kernel_packs_without_the_host(device):
-    matrix = sc.Tensor(sc.zeros(600, device=need_device(device)), (20, 30))
+    matrix = sc.Tensor(sc.zeros(600, device=need_kernels(device)), (20, 30))
     assert downloaded_by(matrix.T.contiguous, device)[1] == 0
 
 

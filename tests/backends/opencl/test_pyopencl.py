@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import storage_core as sc
-from tests.support.parts import need_module
+from tests.support.parts import need_kernels, need_module
 
 cl = need_module("pyopencl")
 cl_array = need_module("pyopencl.array")
@@ -75,6 +75,7 @@ def test_use_of_an_adopted_array_waits_for_its_queue(device, queue, hold):
 
 
 def test_pyopencl_computes_in_place_on_a_slice(device):
+    need_kernels(device)
     storage = sc.asstorage(VALUES, device=device)
     with storage[3:7].native(write=True) as v:
         array = cl_array.Array(v.stream, 4, np.float32, data=v.buffer, offset=v.byte_offset)
