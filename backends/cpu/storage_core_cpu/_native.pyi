@@ -5,6 +5,7 @@ import numpy as np
 import numpy.typing as npt
 from typing_extensions import Buffer
 
+DTYPES: frozenset[str]
 MAX_THREADS: int
 
 @final

@@ -32,6 +32,8 @@ class CpuBackend:
 class Capabilities:
     """Every capability at once. Each method is the C function itself, with no frame around it."""
 
+    dtypes = _native.DTYPES
+
     view = staticmethod(_native.view)
     adopt = staticmethod(_native.adopt)
     locate = staticmethod(_native.locate)

@@ -1,9 +1,13 @@
 """Fixtures that give the tuned backend with a chosen kernel set."""
 
+import platform
+
 import pytest
 
 from storage_core.backend import Convert, Fill, Gather
 from tests.support.parts import need_module
+
+FASTEST = "neon" if platform.machine().lower() in ("aarch64", "arm64") else "avx2"
 
 
 @pytest.fixture
@@ -21,7 +25,7 @@ def backend(native):
     native.set_threads(plugin.machine.thread_count(native.MAX_THREADS))
 
 
-@pytest.fixture(params=["avx2", "portable"])
+@pytest.fixture(params=[FASTEST, "portable"])
 def kernels(request, native):
     if request.param not in native.kernel_sets():
         pytest.skip(f"this processor cannot run the {request.param} kernels")

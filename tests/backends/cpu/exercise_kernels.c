@@ -46,18 +46,33 @@ static void fill(const Kernels *kernels, size_t nbytes, size_t skew) {
     free(target.base), free(pattern.base);
 }
 
-static void convert(const Kernels *kernels, size_t count, size_t skew) {
-    for (Conversion conversion = 0; conversion < CONVERSION_COUNT; conversion++) {
-        size_t size = signatures[conversion].size, source_size = signatures[conversion].source_size;
-        Buffer target = buffer(count * size, skew);
-        Buffer source = buffer(count * source_size, skew * 3 % 64);
-        run_convert(kernels, conversion, target.start, source.start, count);
+static void convert(const Kernels *kernels, Dtype to, Dtype from, size_t count, size_t skew) {
+    size_t size = size_of(to), source_size = size_of(from);
+    Buffer target = buffer(count * size, skew), source = buffer(count * source_size, skew * 3 % 64);
+    run_convert(kernels, target.start, to, source.start, from, count);
 
-        char last[4];
-        const char *last_source = source.start + (count - 1) * source_size;
-        portable_kernels.convert[conversion](last, last_source, 1, false);
-        assert(memcmp(target.start + (count - 1) * size, last, size) == 0);
-        free(target.base), free(source.base);
+    char last[8];
+    run_convert(kernels, last, to, source.start + (count - 1) * source_size, from, 1);
+    assert(memcmp(target.start + (count - 1) * size, last, size) == 0);
+    free(target.base), free(source.base);
+}
+
+static void convert_every_pair(const Kernels *kernels, size_t count, size_t skew) {
+    for (Dtype from = 0; from < DTYPE_COUNT; from++)
+        for (Dtype to = 0; to < DTYPE_COUNT; to++)
+            convert(kernels, to, from, count, skew);
+}
+
+/* Gives every value of a small dtype to every step that takes it, for UBSan to judge. */
+static void convert_every_value(const Kernels *kernels) {
+    static uint16_t values[1 << 16];
+    static char results[8 << 16];
+    for (Dtype from = 0; from < DTYPE_COUNT; from++) {
+        size_t size = size_of(from), count = size == 1 ? 1 << 8 : 1 << 16;
+        for (size_t i = 0; size <= 2 && i < count; i++)
+            size == 1 ? (((uint8_t *)values)[i] = (uint8_t)i) : (values[i] = (uint16_t)i);
+        for (Dtype to = 0; size <= 2 && to < DTYPE_COUNT; to++)
+            run_convert(kernels, results, to, (char *)values, from, count);
     }
 }
 
@@ -119,9 +134,11 @@ static void small_jobs(const Kernels *kernels, size_t skew) {
     for (size_t count = 1; count < 300000; count += count < 130 ? 1 : count * 2 + 1) {
         copy(kernels, count, skew);
         fill(kernels, count, skew);
-        convert(kernels, count, skew);
+        convert(kernels, count % DTYPE_COUNT, count / 7 % DTYPE_COUNT, count, skew);
         batch(kernels, 5, count, skew);
     }
+    convert_every_pair(kernels, 31, skew);
+    convert_every_pair(kernels, 577, skew);
     gather(kernels, (View){4, 2, {301, 256}, {1, 301}}, skew);
     static const size_t lengths[] = {2, 3, 4, 7, 9, 16, 33, 67};
     for (size_t size = 1; size <= 16; size *= 2)
@@ -139,7 +156,9 @@ static void small_jobs(const Kernels *kernels, size_t skew) {
 static void streamed_jobs(const Kernels *kernels) {
     copy(kernels, STREAM_COPY_FROM / 2 + 13, 17);
     fill(kernels, STREAM_FROM + 13, 17);
-    convert(kernels, STREAM_COPY_FROM / 4 + 13, 12);
+    convert(kernels, E4M3FN, F64, STREAM_FROM / 9 + 13, 1);
+    convert(kernels, I64, BF16, STREAM_COPY_FROM / 10 + 13, 8);
+    convert(kernels, F16, F32, STREAM_FROM / 6 + 13, 12);
     gather(kernels, (View){8, 2, {1171, 1168}, {1, 1171}}, 0);
     gather(kernels, (View){16, 2, {811, 821}, {1, 811}}, 17);
     gather(kernels, (View){16, 2, {220001, 3}, {1, 220001}}, 17);
@@ -161,10 +180,11 @@ int main(void) {
     pool_set_threads(3);
     pages();
     for (const Kernels *const *set = kernel_sets; *set; set++) {
-        if (!(*set)->supported())
+        if (!can_run(*set))
             continue;
         for (size_t i = 0; i < LENGTH(skews); i++)
             small_jobs(*set, skews[i]);
+        convert_every_value(*set);
         streamed_jobs(*set);
         puts((*set)->name);
     }

@@ -1,114 +1,129 @@
-"""Both kernel sets give the bits of NumPy and ml_dtypes."""
+"""Every kernel set converts every pair of dtypes to the bits of NumPy and ml_dtypes."""
 
 from itertools import permutations
 
-import ml_dtypes
 import numpy as np
 import pytest
 
-from tests.backends.cpu.blocks import MIB, UNTOUCHED, fenced_target, holding, noise
+from tests.backends.cpu.blocks import MIB, UNTOUCHED, as_array, fenced_target, holding, noise
+from tests.backends.cpu.hard_values import DTYPES, INTEGERS, bits_of, hard_values
+from tests.support.parts import need_module
 
-pytestmark = pytest.mark.usefixtures("kernels")
+# Chains of one, two and three steps that narrow and widen, and a pair that is only a copy.
+SAMPLE_PAIRS = [
+    *permutations(["float32", "float16", "bfloat16"], 2),
+    ("float64", "float8_e4m3fn"),
+    ("float8_e5m2", "int64"),
+    ("int64", "uint8"),
+    ("uint8", "float64"),
+    ("int32", "uint32"),
+]
 
-FLOAT32, FLOAT16, BFLOAT16 = map(np.dtype, [np.float32, np.float16, ml_dtypes.bfloat16])
-ALL_PATTERNS = np.arange(2**16, dtype=np.uint16)
 
-each_half = pytest.mark.parametrize("half", [FLOAT16, BFLOAT16], ids=str)
-each_pair = pytest.mark.parametrize(
-    ("source_dtype", "dtype"), list(permutations([FLOAT32, FLOAT16, BFLOAT16], 2)), ids=str
-)
+def specified(values, dtype):
+    """Leave out the floats that an integer dtype cannot hold, whose result is free."""
+    if dtype not in INTEGERS or "float" not in values.dtype.name:
+        return values
+    with np.errstate(all="ignore"):
+        whole, bounds = np.trunc(values.astype(np.float64)), np.iinfo(dtype)
+        return values[(whole >= bounds.min) & (whole < float(bounds.max + 1))]
 
 
 @pytest.fixture
-def check(backend, convert):
+def converted(backend, convert):
+    """Give a function that converts an array with the plugin."""
+
+    def converted(values, dtype, skew=0, source_skew=0):
+        source, nbytes = holding(backend, values, source_skew), np.dtype(dtype).itemsize
+        with fenced_target(backend, values.size * nbytes, skew) as (target, offset, raw):
+            names = dtype, source, source_skew, values.dtype.name
+            assert convert(target, offset, *names, values.size, None) is None
+        return raw.view(dtype)
+
+    return converted
+
+
+@pytest.fixture
+def check(converted, kernels):
     """Give a function that converts, and compares with `astype`. Only a NaN's payload is free."""
 
     def check(values, dtype, skew=0, source_skew=0):
-        source = holding(backend, values, source_skew)
-        with fenced_target(backend, values.size * dtype.itemsize, skew) as (target, offset, raw):
-            names = dtype.name, source, source_skew, values.dtype.name
-            assert convert(target, offset, *names, values.size, None) is None
+        got = converted(values, dtype, skew, source_skew)
         with np.errstate(all="ignore"):
-            got, expected = raw.view(dtype), values.astype(dtype)
-            bits = f"u{dtype.itemsize}"
-            differ = got.view(bits) != expected.view(bits)
-            assert np.isnan(expected[differ]).all(), values[differ]
-            assert np.isnan(got[differ]).all(), values[differ]
+            expected = values.astype(dtype)
+            differ = bits_of(got) != bits_of(expected)
+            wrong = ~(np.isnan(got[differ]) & np.isnan(expected[differ]))
+        assert not wrong.any(), (dtype, values[differ][wrong], got[differ][wrong])
 
     return check
 
 
-def from_bits(bits):
-    """Return these float32 bit patterns with both signs."""
-    bits = np.asarray(bits, np.uint32).ravel()
-    return np.concatenate([bits, bits | 0x80000000]).view(np.float32)
+def test_the_plugin_names_every_dtype_that_is_not_complex(native):
+    assert frozenset(DTYPES) == native.DTYPES
 
 
-def with_neighbours(values):
-    bits = values.astype(np.float32).view(np.uint32)
-    return from_bits([bits - 1, bits, bits + 1])
+@pytest.mark.parametrize("source_dtype", DTYPES)
+def test_hard_values_convert_to_every_dtype(check, source_dtype):
+    for dtype in DTYPES:
+        check(specified(hard_values(source_dtype), dtype), dtype)
 
 
-@each_half
-def test_every_pattern_widens(check, half):
-    check(ALL_PATTERNS.view(half), FLOAT32)
+@pytest.mark.parametrize("source_dtype", DTYPES)
+def test_all_sets_agree_even_on_nan_payloads_and_out_of_range(native, converted, source_dtype):
+    for dtype in DTYPES:
+        results = set()
+        for name in reversed(native.kernel_sets()):
+            native.use_kernels(name)
+            results.add(converted(hard_values(source_dtype), dtype).tobytes())
+        assert len(results) == 1, dtype
 
 
-def test_every_pattern_converts_to_the_other_half(check):
-    check(ALL_PATTERNS.view(FLOAT16), BFLOAT16)
-    check(ALL_PATTERNS.view(BFLOAT16), FLOAT16)
+def test_any_byte_but_zero_is_true(converted, kernels):
+    values = np.array([0, 1, 2, 128, 255], np.uint8).view(bool)
+    for dtype in ["uint8", "int64", "float16"]:
+        assert converted(values, dtype).tolist() == [0, 1, 1, 1, 1]
 
 
-@each_half
-def test_every_pattern_narrows_back(check, half):
-    check(ALL_PATTERNS.view(half).astype(np.float32), half)
+def sample(source_dtype, dtype, count):
+    values = specified(hard_values(source_dtype), dtype)
+    return np.resize(np.random.default_rng(0).choice(values, min(count, 100_003)), count)
 
 
-@each_half
-def test_every_tie_rounds_to_even_and_its_neighbours_to_nearest(check, half):
-    infinity = np.array(np.inf, half).view(np.uint16)
-    finite = ALL_PATTERNS[:infinity].view(half).astype(np.float64)
-    # The last tie is the point from which values overflow.
-    steps = np.append(finite, 2 * finite[-1] - finite[-2])
-    check(with_neighbours((steps[:-1] + steps[1:]) / 2), half)
-
-
-@each_half
-def test_every_power_of_two_narrows_from_the_subnormals_up(check, half):
-    check(with_neighbours(2.0 ** np.arange(-149, 128)), half)
-
-
-@each_half
-@pytest.mark.parametrize(
-    "bits",
-    [0x7F7FFFFF, 0x7F800000, 0x7F800001, 0x7FC00000, 0x7FFFFFFF],
-    ids=["largest", "infinity", "nan_lowest_bit", "nan_quiet", "nan_all_bits"],
-)
-def test_extremes_narrow_in_vectors_and_in_ragged_ends(check, half, bits):
-    check(from_bits([bits] * 75), half, skew=2)
-
-
-@each_pair
+@pytest.mark.parametrize(("source_dtype", "dtype"), SAMPLE_PAIRS)
 def test_any_count_converts_at_any_address(check, source_dtype, dtype):
     for count in [1, 15, 17, 31, 33, 100, 4099, 200_003]:
-        values = noise(count * source_dtype.itemsize).view(source_dtype)
+        values = sample(source_dtype, dtype, count)
         for skew, source_skew in [(0, 0), (4, 8), (60, 0), (1, 3), (63, 1)]:
             check(values, dtype, skew, source_skew)
 
 
-@each_pair
-@pytest.mark.parametrize("skew", [12, 1])
-def test_jobs_large_enough_to_stream_convert(check, source_dtype, dtype, skew):
-    values = np.random.default_rng(0).random(100_003, np.float32).astype(source_dtype)
-    check(np.resize(values, 37 * MIB // (source_dtype.itemsize + dtype.itemsize) + 11), dtype, skew)
+@pytest.mark.parametrize(("source_dtype", "dtype"), SAMPLE_PAIRS)
+@pytest.mark.parametrize("skew", [8, 1])
+def test_jobs_large_enough_to_stream_convert(converted, kernels, source_dtype, dtype, skew):
+    values = sample(source_dtype, dtype, 100_003)
+    count = 37 * MIB // (values.itemsize + np.dtype(dtype).itemsize) + 11
+    expected = np.resize(bits_of(converted(values, dtype)), count)
+    assert np.array_equal(bits_of(converted(np.resize(values, count), dtype, skew)), expected)
+
+
+def test_subnormals_survive_a_thread_that_flushes_them(converted, kernels):
+    torch = need_module("torch")
+    tiny = np.array([1e-40])
+    expected = tiny.astype(np.float32).tobytes()
+    assert torch.set_flush_denormal(True)
+    try:
+        assert converted(tiny, "float32").tobytes() == expected
+        with np.errstate(under="ignore"):
+            assert tiny.astype(np.float32).tobytes() == bytes(4), "the thread has its mode back"
+    finally:
+        torch.set_flush_denormal(False)
 
 
 @pytest.mark.parametrize(
-    ("dtype", "source_dtype"),
-    [("float8_e5m2", "bfloat16"), ("float16", "float64"), ("int16", "float32")],
+    ("dtype", "source_dtype"), [("complex64", "float32"), ("complex64", "complex128")]
 )
-def test_other_pairs_are_declined_untouched(backend, convert, dtype, source_dtype):
+def test_complex_pairs_are_declined_untouched(backend, convert, dtype, source_dtype):
     source = holding(backend, noise(64))
-    with fenced_target(backend, 16) as (target, offset, result):
-        assert convert(target, offset, dtype, source, 0, source_dtype, 8, None) is NotImplemented
-    assert (result == UNTOUCHED).all()
+    with fenced_target(backend, 16) as (target, offset, _):
+        assert convert(target, offset, dtype, source, 0, source_dtype, 2, None) is NotImplemented
+    assert (as_array(target) == UNTOUCHED).all()

@@ -1,51 +1,30 @@
-/* The jobs on contiguous ranges: copy, conversion and fill. */
+/* The jobs that copy and fill contiguous ranges. */
 #include <string.h>
 
 #include "jobs/jobs.h"
 #include "system/pool.h"
 
-const Signature signatures[CONVERSION_COUNT] = {
-    [F32_TO_F16] = {"float16", "float32", 2, 4},   [F16_TO_F32] = {"float32", "float16", 4, 2},
-    [F32_TO_BF16] = {"bfloat16", "float32", 2, 4}, [BF16_TO_F32] = {"float32", "bfloat16", 4, 2},
-    [BF16_TO_F16] = {"float16", "bfloat16", 2, 2}, [F16_TO_BF16] = {"bfloat16", "float16", 2, 2},
-};
-
 typedef struct {
     const Kernels *kernels;
-    Map *map;
     char *target;
     const char *source;
-    size_t size, source_size;
     bool stream;
-} MapJob;
+} CopyJob;
 
-static void map_part(const void *argument, size_t begin, size_t end) {
-    const MapJob *job = argument;
-    job->map(job->target + begin * job->size, job->source + begin * job->source_size, end - begin,
-             job->stream);
+static void copy_part(const void *argument, size_t begin, size_t end) {
+    const CopyJob *job = argument;
+    job->kernels->copy(job->target + begin, job->source + begin, end - begin, job->stream);
     if (job->stream)
         job->kernels->fence();
 }
 
-static void run_map(MapJob job, size_t count) {
-    size_t least = job.size < job.source_size ? STREAM_FROM : STREAM_COPY_FROM;
-    job.stream = count * (job.size + job.source_size) >= least;
-    pool_run(map_part, &job, count, job.size);
-}
-
 void run_copy(const Kernels *kernels, char *target, const char *source, size_t nbytes) {
-    if (nbytes < POOL_SHARES_FROM)
+    if (nbytes < POOL_SHARES_FROM) {
         memcpy(target, source, nbytes);
-    else
-        run_map((MapJob){kernels, kernels->copy, target, source, 1, 1}, nbytes);
-}
-
-void run_convert(const Kernels *kernels, Conversion conversion, char *target, const char *source,
-                 size_t count) {
-    Signature signature = signatures[conversion];
-    run_map((MapJob){kernels, kernels->convert[conversion], target, source, .size = signature.size,
-                     .source_size = signature.source_size},
-            count);
+        return;
+    }
+    CopyJob job = {kernels, target, source, .stream = 2 * nbytes >= STREAM_COPY_FROM};
+    pool_run(copy_part, &job, nbytes, 1);
 }
 
 typedef struct {

@@ -16,13 +16,6 @@ enum {
     STREAM_COPY_FROM = 36 << 20,
 };
 
-typedef struct {
-    const char *dtype, *source_dtype;
-    size_t size, source_size;
-} Signature;
-
-extern const Signature signatures[CONVERSION_COUNT];
-
 /* The strides count bytes, and are multiples of the item size. */
 typedef struct {
     size_t length;
@@ -51,8 +44,8 @@ INLINE int64_t offset_at(const char *offsets, size_t index) {
 
 void run_copy(const Kernels *kernels, char *target, const char *source, size_t nbytes);
 
-void run_convert(const Kernels *kernels, Conversion conversion, char *target, const char *source,
-                 size_t count);
+void run_convert(const Kernels *kernels, char *target, Dtype dtype, const char *source,
+                 Dtype source_dtype, size_t count);
 
 /* `period`, the length of the pattern, divides 16. */
 void run_fill(const Kernels *kernels, char *target, size_t nbytes, const char *pattern,

@@ -10,7 +10,6 @@
 #include "system/pool.h"
 
 enum {
-    LINE = 64,
     TILE_BYTES = 128 << 10,
     /* A tile smaller than this costs more to reach than to pack. */
     TINY_TILE_BYTES = 256,

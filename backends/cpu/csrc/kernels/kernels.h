@@ -7,20 +7,24 @@
  */
 #pragma once
 
-#include "system/compiler.h"
+#include "kernels/dtypes.h"
 
-typedef enum {
-    F32_TO_F16,
-    F16_TO_F32,
-    F32_TO_BF16,
-    BF16_TO_F32,
-    BF16_TO_F16,
-    F16_TO_BF16,
-    CONVERSION_COUNT,
-} Conversion;
+enum {
+    LINE = 64,
+    /* The processor's own prefetching starts afresh on every page, so ask for a source this early.
+     */
+    READ_AHEAD = 16 << 10,
+    /* A loop over fewer elements than this costs more than they do. */
+    SHORT_ROW = 8,
+    /* A step of a conversion takes a multiple of this many elements. */
+    STEP_GROUP = 32,
+    F32_INFINITY = 0x7f800000,
+    F32_QUIET = 0x00400000,
+};
 
-/* A loop over fewer elements than this costs more than they do. */
-enum { SHORT_ROW = 8 };
+INLINE size_t bytes_before_line(const char *target, size_t nbytes) {
+    return smaller((0 - (uintptr_t)target) % LINE, nbytes);
+}
 
 /* A fill's pattern, repeated so that a vector can be loaded at any phase. Its period divides 16. */
 typedef struct {
@@ -37,14 +41,20 @@ typedef struct {
     size_t rows, columns, itemsize;
 } Tile;
 
-/* Turns `count` elements into as many others. */
-typedef void Map(char *target, const char *source, size_t count, bool stream);
+/* Turns `count` elements into as many of another dtype, under the default floating-point modes.
+ * It prefetches the source `ahead` bytes early. To stream, the target must begin on a line. */
+typedef void Step(char *target, const char *source, size_t count, size_t ahead, bool stream);
+
+/* By source and then target. Most pairs have no step of their own. */
+typedef struct {
+    Step *between[DTYPE_COUNT][F32_ODD + 1];
+} StepTable;
 
 typedef struct {
     const char *name;
-    bool (*supported)(void);
-    Map *copy;
-    Map *convert[CONVERSION_COUNT];
+    bool (*supported)(void); /* NULL if every processor that runs this build has the set. */
+    void (*copy)(char *target, const char *source, size_t nbytes, bool stream);
+    const StepTable *steps;
     void (*fill)(char *target, size_t nbytes, const Pattern *pattern, bool stream);
     void (*pack)(Tile tile); /* For a tile whose `step` is its item size. */
     void (*fence)(void);
@@ -54,10 +64,14 @@ typedef struct {
  * faster way to do that than one element at a time. */
 void scatter(Tile tile);
 
-extern const Kernels portable_kernels;
-#ifdef X86_64
-extern const Kernels avx2_kernels;
-#endif
+/* The portable kernels that other sets may borrow. */
+void portable_copy(char *target, const char *source, size_t nbytes, bool stream);
+void portable_fill(char *target, size_t nbytes, const Pattern *pattern, bool stream);
+void portable_fence(void);
+
+INLINE bool can_run(const Kernels *kernels) {
+    return !kernels->supported || kernels->supported();
+}
 
 /* Every set in this build, fastest first and then NULL. */
 extern const Kernels *const kernel_sets[];

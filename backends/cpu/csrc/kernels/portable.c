@@ -1,72 +1,12 @@
 /* The kernels in plain C, for any processor. They have no streaming stores. */
-#include "kernels/floats.h"
 #include "kernels/kernels.h"
 #include "kernels/strided.h"
 
-static bool supported(void) {
-    return true;
-}
-
-static void copy(char *target, const char *source, size_t nbytes, bool stream) {
+void portable_copy(char *target, const char *source, size_t nbytes, bool stream) {
     memcpy(target, source, nbytes);
 }
 
-INLINE void narrow(char *restrict target, const char *restrict source, size_t count,
-                   uint16_t convert(uint32_t)) {
-    for (size_t i = 0; i < count; i++) {
-        uint32_t wide;
-        memcpy(&wide, source + i * sizeof wide, sizeof wide);
-        uint16_t half = convert(wide);
-        memcpy(target + i * sizeof half, &half, sizeof half);
-    }
-}
-
-INLINE void widen(char *restrict target, const char *restrict source, size_t count,
-                  uint32_t convert(uint16_t)) {
-    for (size_t i = 0; i < count; i++) {
-        uint16_t half;
-        memcpy(&half, source + i * sizeof half, sizeof half);
-        uint32_t wide = convert(half);
-        memcpy(target + i * sizeof wide, &wide, sizeof wide);
-    }
-}
-
-/* float32 holds either 16-bit float exactly, so going through it rounds only once. */
-INLINE void recast(char *restrict target, const char *restrict source, size_t count,
-                   uint32_t up(uint16_t), uint16_t down(uint32_t)) {
-    for (size_t i = 0; i < count; i++) {
-        uint16_t half;
-        memcpy(&half, source + i * sizeof half, sizeof half);
-        half = down(up(half));
-        memcpy(target + i * sizeof half, &half, sizeof half);
-    }
-}
-
-static void narrow_f16(char *target, const char *source, size_t count, bool stream) {
-    narrow(target, source, count, f32_to_f16);
-}
-
-static void widen_f16(char *target, const char *source, size_t count, bool stream) {
-    widen(target, source, count, f16_to_f32);
-}
-
-static void narrow_bf16(char *target, const char *source, size_t count, bool stream) {
-    narrow(target, source, count, f32_to_bf16);
-}
-
-static void widen_bf16(char *target, const char *source, size_t count, bool stream) {
-    widen(target, source, count, bf16_to_f32);
-}
-
-static void recast_to_f16(char *target, const char *source, size_t count, bool stream) {
-    recast(target, source, count, bf16_to_f32, f32_to_f16);
-}
-
-static void recast_to_bf16(char *target, const char *source, size_t count, bool stream) {
-    recast(target, source, count, f16_to_f32, f32_to_bf16);
-}
-
-static void fill(char *target, size_t nbytes, const Pattern *pattern, bool stream) {
+void portable_fill(char *target, size_t nbytes, const Pattern *pattern, bool stream) {
     Pattern line = *pattern;
     if (memcmp(line.bytes, line.bytes + 1, 16) == 0) {
         memset(target, line.bytes[0], nbytes);
@@ -110,23 +50,16 @@ void scatter(Tile tile) {
     WITH_ITEMSIZE(scatter_sized, tile)
 }
 
-static void fence(void) {
+void portable_fence(void) {
 }
+
+extern const StepTable portable_steps;
 
 const Kernels portable_kernels = {
     .name = "portable",
-    .supported = supported,
-    .copy = copy,
-    .convert =
-        {
-            [F32_TO_F16] = narrow_f16,
-            [F16_TO_F32] = widen_f16,
-            [F32_TO_BF16] = narrow_bf16,
-            [BF16_TO_F32] = widen_bf16,
-            [BF16_TO_F16] = recast_to_f16,
-            [F16_TO_BF16] = recast_to_bf16,
-        },
-    .fill = fill,
+    .copy = portable_copy,
+    .steps = &portable_steps,
+    .fill = portable_fill,
     .pack = pack,
-    .fence = fence,
+    .fence = portable_fence,
 };

@@ -58,20 +58,31 @@ FASTCALL(native_fill) {
 /* Gives each dtype's name its number. Never changed once the module is loaded. */
 static PyObject *dtype_numbers;
 
+#define AS_NAME(dtype, name, size) name,
+
 int add_dtypes(PyObject *module) {
-    dtype_numbers = Py_BuildValue("{sisisi}", "float32", 0, "float16", 1, "bfloat16", 2);
-    return dtype_numbers ? 0 : -1;
+    static const char *const names[] = {EACH_DTYPE(AS_NAME)};
+    dtype_numbers = PyDict_New();
+    for (long dtype = 0; dtype_numbers && dtype < DTYPE_COUNT; dtype++) {
+        PyObject *number = PyLong_FromLong(dtype);
+        if (!number || PyDict_SetItemString(dtype_numbers, names[dtype], number) < 0)
+            Py_CLEAR(dtype_numbers);
+        Py_XDECREF(number);
+    }
+    PyObject *dtypes = dtype_numbers ? PyFrozenSet_New(dtype_numbers) : NULL;
+    int status = PyModule_AddObjectRef(module, "DTYPES", dtypes);
+    Py_XDECREF(dtypes);
+    return status;
 }
 
-static Conversion find_conversion(PyObject *dtype, PyObject *source_dtype) {
-    static const Conversion pairs[3][3] = {
-        {CONVERSION_COUNT, F16_TO_F32, BF16_TO_F32},
-        {F32_TO_F16, CONVERSION_COUNT, BF16_TO_F16},
-        {F32_TO_BF16, F16_TO_BF16, CONVERSION_COUNT},
-    };
-    PyObject *to = PyDict_GetItem(dtype_numbers, dtype);
-    PyObject *from = PyDict_GetItem(dtype_numbers, source_dtype);
-    return to && from ? pairs[PyLong_AsLong(to)][PyLong_AsLong(from)] : CONVERSION_COUNT;
+/* Returns false, with no exception if `name` is merely a dtype that has no kernels. */
+static bool find_dtype(PyObject *name, Dtype *dtype) {
+    PyObject *number = PyDict_GetItemWithError(dtype_numbers, name);
+    if (number)
+        *dtype = (Dtype)PyLong_AsLong(number);
+    else if (!PyUnicode_Check(name))
+        PyErr_SetString(PyExc_TypeError, "a dtype must be given by its name");
+    return number != NULL;
 }
 
 FASTCALL(native_convert) {
@@ -81,18 +92,16 @@ FASTCALL(native_convert) {
     if (!read_size(args[1], &offset) || !read_size(args[4], &source_offset) ||
         !read_size(args[6], &count))
         return NULL;
-    if (!PyUnicode_Check(args[2]) || !PyUnicode_Check(args[5]))
-        return PyErr_Format(PyExc_TypeError, "dtypes %R and %R must be names", args[2], args[5]);
-    Conversion conversion = find_conversion(args[2], args[5]);
-    if (conversion == CONVERSION_COUNT)
-        Py_RETURN_NOTIMPLEMENTED;
+    Dtype dtype, source_dtype;
+    if (!find_dtype(args[2], &dtype) || !find_dtype(args[5], &source_dtype))
+        return PyErr_Occurred() ? NULL : Py_NewRef(Py_NotImplemented);
 
-    Py_ssize_t nbytes = times(count, (Py_ssize_t)signatures[conversion].size);
-    Py_ssize_t source_nbytes = times(count, (Py_ssize_t)signatures[conversion].source_size);
+    Py_ssize_t nbytes = times(count, (Py_ssize_t)size_of(dtype));
+    Py_ssize_t source_nbytes = times(count, (Py_ssize_t)size_of(source_dtype));
     Call call = {0};
     if (hold_blocks(&call, args[0], args[3]) && check_range(&call.target, offset, nbytes) &&
         check_range(&call.source, source_offset, source_nbytes))
-        run_convert(begin(&call, nbytes), conversion, call.target.start + offset,
-                    call.source.start + source_offset, (size_t)count);
+        run_convert(begin(&call, Py_MAX(nbytes, source_nbytes)), call.target.start + offset, dtype,
+                    call.source.start + source_offset, source_dtype, (size_t)count);
     return finish(&call);
 }

@@ -7,7 +7,7 @@ const Kernels *_Atomic active_kernels;
 /* Returns the set with this name, or the fastest if `name` is NULL, among those that can run. */
 static const Kernels *find_kernels(const char *name) {
     for (const Kernels *const *set = kernel_sets; *set; set++)
-        if ((*set)->supported() && (!name || strcmp((*set)->name, name) == 0))
+        if (can_run(*set) && (!name || strcmp((*set)->name, name) == 0))
             return *set;
     return NULL;
 }
@@ -15,7 +15,7 @@ static const Kernels *find_kernels(const char *name) {
 static PyObject *list_kernel_sets(PyObject *module, PyObject *unused) {
     PyObject *names = PyList_New(0);
     for (const Kernels *const *set = kernel_sets; names && *set; set++) {
-        if (!(*set)->supported())
+        if (!can_run(*set))
             continue;
         PyObject *name = PyUnicode_FromString((*set)->name);
         if (!name || PyList_Append(names, name) < 0)

@@ -6,11 +6,9 @@
 
 #include "kernels/kernels.h"
 
-/* Some headers from 3.12 on return these without the new reference that 3.11 needs. */
+/* Some headers from 3.12 on return None without the new reference that 3.11 needs. */
 #undef Py_RETURN_NONE
-#undef Py_RETURN_NOTIMPLEMENTED
 #define Py_RETURN_NONE return Py_NewRef(Py_None)
-#define Py_RETURN_NOTIMPLEMENTED return Py_NewRef(Py_NotImplemented)
 
 /* Declares a function that is called with no tuple or dict made for its arguments. */
 #define FASTCALL(function)                                                                         \

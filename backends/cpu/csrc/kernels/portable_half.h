@@ -1,21 +1,14 @@
-/* Converts one value between float32 and the 16-bit floats, as bit patterns.
- *
- * Narrowing rounds to nearest, ties to even, whatever the thread's floating-point modes are.
- */
+/* Converts one value between float32 and float16, as bit patterns, like the instructions do. */
 #pragma once
 
-#include <stdint.h>
 #include <string.h>
 
 #include "kernels/kernels.h"
 
 enum {
-    F32_INFINITY = 0x7f800000,
-    F32_QUIET = 0x00400000,
     F16_INFINITY = 0x7c00,
     F16_QUIET = 0x0200,
     F16_SMALLEST_NORMAL = 0x0400,
-    BF16_QUIET = 0x0040,
     /* float16 has 13 fewer mantissa bits, and its exponent's bias is smaller by 112. */
     F16_SHIFT = 13,
     F16_REBIAS = 112 << 23,
@@ -52,14 +45,4 @@ INLINE uint32_t f16_to_f32(uint16_t bits) {
     float exact = (float)magnitude * 0x1p-24f;
     memcpy(&magnitude, &exact, sizeof exact);
     return sign | magnitude;
-}
-
-INLINE uint16_t f32_to_bf16(uint32_t bits) {
-    /* Rounding could turn a NaN into an infinity, or carry into its sign. */
-    bool is_nan = (bits & 0x7fffffff) > F32_INFINITY;
-    return is_nan ? bits >> 16 | BF16_QUIET : shift_rounding(bits, 16);
-}
-
-INLINE uint32_t bf16_to_f32(uint16_t bits) {
-    return (uint32_t)bits << 16;
 }

@@ -1,0 +1,9 @@
+#include "kernels/kernels.h"
+
+#ifdef X86_64
+#include "kernels/avx2_lanes.h"
+
+#include "kernels/steps.h"
+
+const StepTable avx2_steps = {{EACH_STEP(AS_ENTRY)}};
+#endif
