@@ -11,6 +11,7 @@ import pytest
 
 from storage_core.cli import main
 from tests.packaging.environment import Environment
+from tests.packaging.projects import PLUGINS
 from tests.support import plugins
 from tests.support.parts import MINILM, need_checkpoint, need_module
 from tests.support.processes import ROOT
@@ -90,7 +91,7 @@ def test_a_bad_name_is_refused(kind, tmp_path, capsys):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("kind", ["meta", "xpu", *(path.name for path in ROOT.glob("backends/*"))])
+@pytest.mark.parametrize("kind", ["meta", "xpu", *(folder.name for folder in PLUGINS.values())])
 def test_our_own_kinds_are_taken(kind, tmp_path, capsys):
     assert generate(kind, tmp_path) != 0
     assert "is taken by storage-core." in capsys.readouterr().err

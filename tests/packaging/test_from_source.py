@@ -29,7 +29,7 @@ def test_git_url_installs_again_after_pip_deleted_its_clone(environment, checkou
     commit = commit_everything(checkout)
     requirement = f"storage-core[cpu,pocl] @ git+file://localhost{checkout}@{commit}"
     environment.install(requirement)
-    environment.uninstall("storage-core", "storage-core-cpu", "storage-core-opencl")
+    environment.uninstall("storage-core", *(f"storage-core-{x}" for x in ("cpu", "gpu", "opencl")))
 
     assert "Using cached storage_core-" in environment.install(requirement)
     assert environment.plugins() == {"cpu", "opencl"}

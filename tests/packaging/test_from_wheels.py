@@ -12,8 +12,8 @@ from tests.support.processes import ROOT
 
 pytestmark = pytest.mark.install
 
-# The C is compiled into the wheel, so it need not be shipped.
-SOURCES_OF_EXTENSIONS = {".c", ".h"}
+# This is compiled into the wheel, so it need not be shipped. Kernel text, in .h files, must be.
+SOURCES_OF_EXTENSIONS = {".c"}
 
 
 @pytest.fixture(scope="module")

@@ -5,11 +5,11 @@ import threading
 import pyopencl as cl
 
 import storage_core.backend as protocols
-from storage_core_opencl.buffers import Adoption, Fill, Handle
+from storage_core_opencl.buffers import Adoption, Handle
 from storage_core_opencl.device import Device
 from storage_core_opencl.discovery import find_devices
 from storage_core_opencl.errors import may_run_out_of_memory
-from storage_core_opencl.kernels import Kernels
+from storage_core_opencl.kernels import OpenCLKernels
 from storage_core_opencl.peer import PeerCopy
 from storage_core_opencl.pinned import Pinning
 
@@ -23,6 +23,7 @@ class OpenCLBackend:
         self._lock = threading.RLock()
         self._found: list[cl.Device] = []
         self._opened: dict[int, Device] = {}
+        self._kernels: dict[int, OpenCLKernels] = {}
 
     def devices(self) -> list[protocols.DeviceInfo]:
         return [
@@ -51,10 +52,8 @@ class OpenCLBackend:
                 return Adoption(device)
             case protocols.PeerCopy:
                 return PeerCopy()
-            case protocols.Fill:
-                return Fill()
-            case protocols.Convert | protocols.Gather:
-                return Kernels(device)
+            case protocols.Fill | protocols.Convert | protocols.Gather:
+                return self._kernels.setdefault(index, OpenCLKernels(device))
         return None
 
     def _natives(self) -> list[cl.Device]:

@@ -1,11 +1,13 @@
-"""Device memory: the handle on a `cl.Buffer`, and the capabilities that need no kernel."""
+"""Device memory: the handle on a `cl.Buffer`, ours or adopted."""
 
 from __future__ import annotations
 
 from typing import cast
 
+import numpy as np
 import pyopencl as cl
 from pyopencl.tools import PooledBuffer
+from storage_core_gpu.plans import WIDEST
 
 from storage_core_opencl.device import Device
 from storage_core_opencl.errors import may_run_out_of_memory
@@ -14,6 +16,9 @@ from storage_core_opencl.streams import Stream
 
 class Handle:
     """A buffer of one device. Each method only queues its work."""
+
+    address = 0  # Modulo 16, for the kernels: OpenCL aligns buffers and sub-buffers more widely.
+    kernels_may_read = kernels_may_write = True
 
     def __init__(self, device: Device, native: cl.Buffer) -> None:
         self.device = device
@@ -72,6 +77,10 @@ class Adoption:
             )
         if handle.nbytes < nbytes:
             raise IndexError(f"the buffer has {handle.nbytes} bytes, but {nbytes} are needed")
+        # The flags may forbid an access, which OpenCL would leave undefined.
+        flags, is_aligned = handle.native.flags, _is_aligned(handle.native)
+        handle.kernels_may_read = is_aligned and not flags & cl.mem_flags.WRITE_ONLY
+        handle.kernels_may_write = is_aligned and not flags & cl.mem_flags.READ_ONLY
         return handle
 
     def locate(self, handle: Handle) -> tuple[int, int]:
@@ -81,11 +90,8 @@ class Adoption:
         return (buffer.int_ptr, 0) if parent is None else (parent.int_ptr, buffer.offset)
 
 
-class Fill:
-    """The `Fill` capability."""
-
-    @may_run_out_of_memory
-    def fill(
-        self, target: Handle, offset: int, nbytes: int, pattern: bytes, stream: Stream
-    ) -> None:
-        cl.enqueue_fill_buffer(stream.queue.native, target.native, pattern, offset, nbytes)
+def _is_aligned(buffer: cl.Buffer) -> bool:
+    """A driver may run kernels on the host memory under a buffer, wherever that starts."""
+    if not buffer.flags & cl.mem_flags.USE_HOST_PTR:
+        return True
+    return bool(buffer.get_host_array((1,), np.dtype(np.uint8)).ctypes.data % WIDEST == 0)

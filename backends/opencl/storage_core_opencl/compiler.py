@@ -6,8 +6,11 @@ newer than its LLVM.
 
 import itertools
 import warnings
+from typing import cast
 
 import pyopencl as cl
+from pyopencl.characterize import has_src_build_cache
+from storage_core_gpu.cache import cached
 
 from storage_core_opencl.errors import may_run_out_of_memory
 
@@ -35,8 +38,7 @@ class Compiler:
         """Return the built program, or None if the driver builds none. The first None warns."""
         if self._problem is None:
             try:
-                program: cl.Program = cl.Program(self._context, source).build()
-                return program
+                return self._build_cached(source)
             except cl.Error as error:
                 if error.code not in _BUILD_FAILURES or self.problem() is None:
                     raise
@@ -49,7 +51,7 @@ class Compiler:
     def problem(self) -> str | None:
         if not self._probed:
             try:
-                cl.Program(self._context, _TRIVIAL_PROGRAM).build()
+                self._compile(_TRIVIAL_PROGRAM)
             except cl.Error as error:
                 if error.code not in _BUILD_FAILURES:
                     raise
@@ -59,6 +61,23 @@ class Compiler:
                 )
             self._probed = True
         return self._problem
+
+    def _build_cached(self, source: str) -> cl.Program:
+        (device,) = self._context.devices
+        if has_src_build_cache(device):
+            return self._compile(source)
+        key = source, device.name, device.driver_version, device.platform.version
+        binary = cached(key, lambda: self._compile(source).binaries[0])
+        try:
+            program: cl.Program = cl.Program(self._context, [device], [binary]).build()
+        except cl.Error:  # Some drivers cannot load their own binaries.
+            return self._compile(source)
+        return program
+
+    def _compile(self, source: str) -> cl.Program:
+        # PyOpenCL's own cache is turned off, because it raises when it cannot use its folder.
+        program: cl.Program = cl.Program(self._context, source).build(cache_dir=cast(str, False))
+        return program
 
 
 def _cause(error: cl.Error) -> str:

@@ -17,6 +17,11 @@ _OUT_OF_MEMORY = {
 }
 
 
+def raise_if_out_of_memory(error: cl.Error) -> None:
+    if error.code in _OUT_OF_MEMORY:
+        raise MemoryError(str(error)) from error
+
+
 def may_run_out_of_memory(function: Callable[P, R]) -> Callable[P, R]:
     """Mark a function that allocates or enqueues: drivers commit memory only on its first use."""
 
@@ -25,8 +30,7 @@ def may_run_out_of_memory(function: Callable[P, R]) -> Callable[P, R]:
         try:
             return function(*args, **kwargs)
         except cl.Error as error:
-            if error.code in _OUT_OF_MEMORY:
-                raise MemoryError(str(error)) from error
+            raise_if_out_of_memory(error)
             raise
 
     return translating

@@ -1,138 +1,101 @@
-"""Builds kernels.cl on first use, and launches its kernels."""
+"""The shared kernels, and the driver's own commands for small work or with no compiler."""
 
-import functools
-import math
-import threading
-from importlib import resources
-from types import NotImplementedType
-
-import numpy as np
 import pyopencl as cl
+
+# `cl.enqueue_copy` ends here, and takes twice as long as this call to find that out.
+from pyopencl._cl import _enqueue_copy_buffer_rect
+from storage_core_gpu.kernels import DECLINED, Kernels, Outcome
 
 from storage_core_opencl.buffers import Handle
 from storage_core_opencl.device import Device
-from storage_core_opencl.errors import may_run_out_of_memory
-from storage_core_opencl.reentry import Section
+from storage_core_opencl.errors import may_run_out_of_memory, raise_if_out_of_memory
+from storage_core_opencl.launcher import Launcher
+from storage_core_opencl.rectangles import Rectangle, rectangle_of
 from storage_core_opencl.streams import Stream
 
-_ITEMSIZES = {"float32": 4, "float16": 2, "bfloat16": 2}
-
-# One group size for every launch, because PoCL compiles a kernel anew for each size that it sees.
-_GROUP_SIZE = 256
-
-# One for all devices, because PyOpenCL takes a lock of its own when it makes a kernel.
-_LAUNCHING = Section()
+# A shorter fill is not worth compiling for.
+_KERNEL_FILLS_FROM = 64 << 20
+# From 2 GiB the driver's fill hangs on NVIDIA's OpenCL, and is wrong on Apple's (pyopencl#395).
+_LONGEST_FILL = 1 << 30
 
 
-class Kernels:
-    """The `Convert` and `Gather` capabilities."""
+class OpenCLKernels(Kernels):
+    """The kernel capabilities of one device."""
 
     def __init__(self, device: Device) -> None:
-        self._device = device
-        self._lock = threading.Lock()
-        self._program: cl.Program | None = None
-        self._kernels: dict[str, tuple[cl.Kernel, int]] = {}
+        super().__init__(Launcher(device))
 
     @may_run_out_of_memory
-    def convert(
+    def fill(
+        self, target: Handle, offset: int, nbytes: int, pattern: bytes, stream: Stream
+    ) -> None:
+        if (
+            nbytes >= _KERNEL_FILLS_FROM
+            and super().fill(target, offset, nbytes, pattern, stream) is None
+        ):
+            return
+        for done in range(0, nbytes, _LONGEST_FILL):
+            length = min(nbytes - done, _LONGEST_FILL)
+            cl.enqueue_fill_buffer(
+                stream.queue.native, target.native, pattern, offset + done, length
+            )
+
+    def copy_strided(
         self,
         target: Handle,
         offset: int,
-        dtype: str,
+        strides: tuple[int, ...],
         source: Handle,
         source_offset: int,
-        source_dtype: str,
-        count: int,
-        stream: Stream,
-    ) -> NotImplementedType | None:
-        if not {dtype, source_dtype} <= _ITEMSIZES.keys() or not _kernel_may_use(target, source):
-            return NotImplemented  # type: ignore[no-any-return]
-        return self._launch(
-            f"{source_dtype}_to_{dtype}",
-            stream,
-            count,
-            target.native,
-            np.int64(offset // _ITEMSIZES[dtype]),
-            source.native,
-            np.int64(source_offset // _ITEMSIZES[source_dtype]),
-        )
-
-    @may_run_out_of_memory
-    def gather(
-        self,
-        target: Handle,
-        offset: int,
-        source: Handle,
-        source_offset: int,
+        source_strides: tuple[int, ...],
         itemsize: int,
         shape: tuple[int, ...],
-        strides: tuple[int, ...],
         stream: Stream,
-    ) -> NotImplementedType | None:
-        if not _kernel_may_use(target, source):
-            return NotImplemented  # type: ignore[no-any-return]
-        # 64 axes would not fit in a kernel's arguments. OpenCL keeps the buffer for the launch.
-        axes = cl.Buffer(
-            self._device.context,
-            cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR,
-            hostbuf=np.array([*zip(shape, strides, strict=True)], np.int64),
-        )
-        return self._launch(
-            f"gather_{itemsize}",
-            stream,
-            math.prod(shape),
-            target.native,
-            np.int64(offset // itemsize),
-            source.native,
-            np.int64(source_offset // itemsize),
-            axes,
-            np.int32(len(shape)),
-        )
-
-    def _launch(
-        self, name: str, stream: Stream, count: int, *arguments: cl.Buffer | np.integer
-    ) -> NotImplementedType | None:
-        """Run one work item for each of `count` elements.
-
-        Decline if the driver builds no kernels, or if this call has interrupted another launch.
-        """
-        if _LAUNCHING.run(self._enqueue, name, stream, count, *arguments):
+    ) -> Outcome:
+        rectangle = rectangle_of(itemsize, shape, strides, source_strides)
+        if (
+            rectangle is not None
+            and rectangle.is_small
+            and _copy_rectangle(target, offset, source, source_offset, rectangle, stream)
+        ):
             return None
-        return NotImplemented  # type: ignore[no-any-return]
-
-    def _enqueue(
-        self, name: str, stream: Stream, count: int, *arguments: cl.Buffer | np.integer
-    ) -> bool:
-        # A kernel object holds its arguments, so setting them and enqueueing must be one step.
-        with self._lock:
-            if self._program is None:
-                self._program = self._device.compiler.build(_source())
-                if self._program is None:
-                    return False
-            if name not in self._kernels:
-                self._kernels[name] = self._make_kernel(self._program, name)
-            kernel, group = self._kernels[name]
-            items = count + -count % group
-            kernel(stream.queue.native, (items,), (group,), np.int64(count), *arguments)
-        return True
-
-    def _make_kernel(self, program: cl.Program, name: str) -> tuple[cl.Kernel, int]:
-        """Return a kernel, and the size of its work groups."""
-        kernel = cl.Kernel(program, name)
-        largest = kernel.get_work_group_info(
-            cl.kernel_work_group_info.WORK_GROUP_SIZE, self._device.native
+        outcome = super().copy_strided(
+            target, offset, strides, source, source_offset, source_strides, itemsize, shape, stream
         )
-        return kernel, min(_GROUP_SIZE, largest)
+        if outcome is None or (
+            rectangle is not None
+            and _copy_rectangle(target, offset, source, source_offset, rectangle, stream)
+        ):
+            return None
+        return DECLINED
 
 
-@functools.cache
-def _source() -> str:
-    return (resources.files(__package__) / "kernels.cl").read_text(encoding="utf-8")
-
-
-def _kernel_may_use(target: Handle, source: Handle) -> bool:
-    """An adopted buffer's flags may forbid the access, which OpenCL would leave undefined."""
-    return not (
-        target.native.flags & cl.mem_flags.READ_ONLY
-        or source.native.flags & cl.mem_flags.WRITE_ONLY
-    )
+def _copy_rectangle(
+    target: Handle,
+    offset: int,
+    source: Handle,
+    source_offset: int,
+    rectangle: Rectangle,
+    stream: Stream,
+) -> bool:
+    """Queue the copy, and say whether the driver took it."""
+    _, further, source_further, region, pitches, source_pitches = rectangle
+    try:
+        _enqueue_copy_buffer_rect(
+            stream.queue.native,
+            source.native,
+            target.native,
+            (source_offset + source_further, 0, 0),
+            (offset + further, 0, 0),
+            region,
+            source_pitches,
+            pitches,
+        )
+    except cl.Error as error:
+        # Within one buffer, OpenCL wants equal pitches and may see interleaved rows as overlap.
+        # Some drivers also count the gap after the last row as part of the copy.
+        if error.code in (cl.status_code.INVALID_VALUE, cl.status_code.MEM_COPY_OVERLAP):
+            return False
+        raise_if_out_of_memory(error)
+        raise
+    return True

@@ -1,5 +1,6 @@
 """OpenCL's out-of-memory codes become MemoryError, wherever the driver reports them."""
 
+import numpy as np
 import pytest
 
 from storage_core.backend import Convert, Fill, Gather, PeerCopy, Pinning, Streams
@@ -19,7 +20,7 @@ def failing_with(code):
 def calls(backend):
     """Give the protocol's calls by name, ready to run."""
     a, b, remote = backend.allocate(0, 64), backend.allocate(0, 64), backend.allocate(1, 64)
-    host = memoryview(bytearray(64))
+    host, offsets = memoryview(bytearray(64)), np.array([32, 0])
 
     def can(protocol):
         return backend.capability(0, protocol)
@@ -34,7 +35,9 @@ def calls(backend):
         "peer": lambda: can(PeerCopy).copy_peer(a, 0, remote, 0, 64, stream),
         "fill": lambda: can(Fill).fill(a, 0, 64, b"\0", stream),
         "convert": lambda: can(Convert).convert(a, 0, "float16", b, 0, "float32", 16, stream),
-        "gather": lambda: can(Gather).gather(a, 0, b, 0, 4, (8,), (2,), stream),
+        "gather": lambda: can(Gather).gather(a, 0, b, 56, 4, (8,), (-2,), stream),
+        "rectangle": lambda: can(Gather).gather(a, 0, b, 0, 4, (8,), (2,), stream),
+        "batch": lambda: can(Gather).copy_batch(a, offsets, b, offsets, 16, stream),
     }
     stream.synchronize()
 
@@ -51,7 +54,8 @@ def calls(backend):
         ("peer", "enqueue_copy"),
         ("fill", "enqueue_fill_buffer"),
         ("convert", "Program"),
-        ("gather", "Buffer"),
+        ("gather", "Program"),
+        ("batch", "Buffer"),
     ],
 )
 def test_a_call_that_ran_out_of_memory_can_be_repeated(calls, monkeypatch, call, entry):
@@ -60,6 +64,13 @@ def test_a_call_that_ran_out_of_memory_can_be_repeated(calls, monkeypatch, call,
         with pytest.raises(MemoryError, match="MEM_OBJECT_ALLOCATION_FAILURE"):
             calls[call]()
     calls[call]()
+
+
+def test_a_rectangular_copy_that_ran_out_of_memory_says_so(calls, monkeypatch):
+    fail = failing_with(cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE)
+    monkeypatch.setattr("storage_core_opencl.kernels._enqueue_copy_buffer_rect", fail)
+    with pytest.raises(MemoryError):
+        calls["rectangle"]()
 
 
 @pytest.mark.parametrize(

@@ -131,4 +131,4 @@ def test_nothing_is_compiled_until_a_kernel_is_needed(backend, monkeypatch):
     convert = backend.capability(0, Convert).convert
     source, target = backend.allocate(0, 8), backend.allocate(0, 8)
     stream = backend.capability(0, Streams).create()
-    assert convert(target, 0, "int32", source, 0, "float32", 2, stream) is NotImplemented
+    assert convert(target, 0, "complex64", source, 0, "float32", 1, stream) is NotImplemented

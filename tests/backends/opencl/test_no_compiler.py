@@ -24,14 +24,14 @@ def fresh(device, install_backend):
 
 
 @pytest.fixture
-def spoil(monkeypatch):
+def spoil(fresh, monkeypatch):
     """Give a function that spoils the chosen programs for the real compiler, and lists them."""
 
     def spoil(is_chosen):
         make_program, spoiled = cl.Program, []
 
         def make(context, source):
-            if is_chosen(source):
+            if context == sc.runtime(fresh) and is_chosen(source):
                 spoiled.append(source)
                 source = "#error spoiled by the test\n"
             return make_program(context, source)
@@ -56,7 +56,7 @@ def test_it_warns_once_and_gives_the_same_bits(fresh, spoil):
 
 
 def test_a_driver_with_no_compiler_at_all_is_named_as_the_cause(fresh, monkeypatch):
-    def refuse(*_):
+    def refuse(*_, **__):
         code = cl.status_code.COMPILER_NOT_AVAILABLE
         raise cl.RuntimeError(cl._cl._ErrorRecord(routine="clBuildProgram", code=code, msg=""))
 
