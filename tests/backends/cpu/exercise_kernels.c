@@ -160,6 +160,7 @@ static void streamed_jobs(const Kernels *kernels) {
     convert(kernels, I64, BF16, STREAM_COPY_FROM / 10 + 13, 8);
     convert(kernels, F16, F32, STREAM_FROM / 6 + 13, 12);
     gather(kernels, (View){8, 2, {1171, 1168}, {1, 1171}}, 0);
+    gather(kernels, (View){1, 2, {1024, 10496}, {1, -1024}}, 0);
     gather(kernels, (View){16, 2, {811, 821}, {1, 811}}, 17);
     gather(kernels, (View){16, 2, {220001, 3}, {1, 220001}}, 17);
     gather(kernels, (View){4, 2, {301, 9001}, {-9100, 1}}, 17);

@@ -74,6 +74,13 @@ def test_layouts_large_enough_to_stream_pack(check, layout):
         check(4, *LARGE[layout], skew=skew)
 
 
+@pytest.mark.parametrize("itemsize", ITEMSIZES)
+@pytest.mark.parametrize(("rows", "row_bytes"), [(1024, 10_496), (8192 + 512 + 37, 1344)])
+def test_tall_transposes_pack_in_whole_and_partial_strips(check, itemsize, rows, row_bytes):
+    for direction in [1, -1]:
+        check(itemsize, (rows, row_bytes // itemsize), (1, direction * (rows + 3)))
+
+
 @given(
     itemsize=st.sampled_from(ITEMSIZES),
     axes=st.lists(

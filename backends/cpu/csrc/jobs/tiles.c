@@ -17,6 +17,9 @@ enum {
     WHOLE_ROW_BYTES = 512,
     /* Rows a multiple of this apart compete for a few sets of the cache. */
     CLASHING_PITCH = 1024,
+    /* A strip's first read and last write overlap nothing, so it should have many bands. */
+    SHORTEST_STRIP = 2 * BAND_ROWS,
+    TALLEST_STRIP = 16 * BAND_ROWS,
 };
 
 /* One of the nested loops that visit the tiles, with the bytes that each turn moves by. */
@@ -37,6 +40,11 @@ typedef struct {
     size_t depth, row_loop, column_loop;
 } TileJob;
 
+/* Too large for the stack that some systems give a thread. */
+static _Thread_local _Alignas(LINE) char scratch[STRIP_SCRATCH];
+_Static_assert(sizeof scratch >= TILE_BYTES, "the scratch holds a tile");
+_Static_assert(BAND_ROWS *STRIP_BYTES <= TILE_BYTES, "a band can be packed as a tile");
+
 static bool has_gaps(Tile tile) {
     return tile.step != tile.itemsize;
 }
@@ -54,8 +62,6 @@ static void copy_rows(const Kernels *kernels, Tile tile, bool stream) {
 
 /* Writes whole lines in order, which streaming stores need and clashing rows prefer. */
 static void pack_then_copy(const Kernels *kernels, Tile tile, bool stream) {
-    /* Too large for the stack that some systems give a thread. */
-    static _Thread_local _Alignas(LINE) char scratch[TILE_BYTES];
     Tile staged = tile;
     staged.target = scratch;
     staged.step = tile.itemsize;
@@ -71,6 +77,21 @@ static void pack_then_copy(const Kernels *kernels, Tile tile, bool stream) {
         kernels->copy(tile.target, scratch, tile.rows * tile.pitch, stream);
     else
         copy_rows(kernels, tile, stream);
+}
+
+/* What does not make up a whole band is packed as an ordinary tile. */
+static void pack_strip(const Kernels *kernels, Tile strip, bool stream) {
+    Tile part = strip;
+    part.rows =
+        strip.columns * strip.itemsize == STRIP_BYTES ? strip.rows / BAND_ROWS * BAND_ROWS : 0;
+    if (part.rows)
+        kernels->stream_strip(part, scratch);
+    for (size_t top = part.rows; top < strip.rows; top += BAND_ROWS) {
+        part.target = strip.target + top * strip.pitch;
+        part.source = strip.source + top * strip.itemsize;
+        part.rows = smaller(BAND_ROWS, strip.rows - top);
+        pack_then_copy(kernels, part, stream);
+    }
 }
 
 static Tile tile_at(const TileJob *job, const size_t *turn) {
@@ -121,10 +142,19 @@ static size_t choose_row_axis(const Layout *layout) {
     return plane_bytes < TINY_TILE_BYTES ? longest : axis;
 }
 
+static bool rows_begin_on_lines(Tile tile) {
+    return ((uintptr_t)tile.target | tile.pitch) % LINE == 0;
+}
+
 /* The fewest adjacent bytes that are worth streaming. The partial lines at a run's ends are not. */
 static size_t shortest_run(Tile tile) {
-    bool whole_lines = ((uintptr_t)tile.target | tile.pitch) % LINE == 0;
-    return whole_lines ? 4 * LINE : 16 * LINE;
+    return rows_begin_on_lines(tile) ? 4 * LINE : 16 * LINE;
+}
+
+static bool suits_strips(Tile plane) {
+    return is_transpose(plane) && plane.row_stride == (ptrdiff_t)plane.itemsize &&
+           rows_begin_on_lines(plane) && plane.rows >= SHORTEST_STRIP &&
+           plane.columns * plane.itemsize > WHOLE_ROW_BYTES;
 }
 
 /* Each column of a transpose is a separate run of the source: the fewer, the better it prefetches.
@@ -210,6 +240,11 @@ void run_strided(const Kernels *kernels, char *target, const char *source, const
     job.columns = plane.columns;
     job.stream = should_stream(job.first, nbytes);
     job.pack = choose_packer(job.first, job.stream);
+    if (job.stream && kernels->stream_strip && suits_strips(plane)) {
+        job.first.rows = smaller(plane.rows, TALLEST_STRIP);
+        job.first.columns = STRIP_BYTES / plane.itemsize;
+        job.pack = pack_strip;
+    }
     nest_loops(&job, &simple, row_axis);
 
     size_t tiles = 1;

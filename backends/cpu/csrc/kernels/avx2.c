@@ -68,6 +68,7 @@ static void fence(void) {
 
 extern const StepTable avx2_steps;
 SIMD void avx2_pack(Tile tile);
+SIMD void avx2_stream_strip(Tile strip, char *scratch);
 
 const Kernels avx2_kernels = {
     .name = "avx2",
@@ -76,6 +77,7 @@ const Kernels avx2_kernels = {
     .steps = &avx2_steps,
     .fill = fill,
     .pack = avx2_pack,
+    .stream_strip = avx2_stream_strip,
     .fence = fence,
 };
 #endif

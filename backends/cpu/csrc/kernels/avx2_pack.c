@@ -28,4 +28,53 @@ SIMD INLINE void store_squares(char *target, Vector vector) {
 SIMD void avx2_pack(Tile tile) {
     pack_with_vectors(tile);
 }
+
+/* Copies a band's columns from the source into the scratch, a line at a time. */
+typedef struct {
+    char *to;
+    const char *from;
+    size_t done; /* Bytes of the current column. */
+} Reader;
+
+SIMD INLINE void read_line(Reader *reader, ptrdiff_t stride, size_t size) {
+    const size_t column_bytes = BAND_ROWS * size, columns_ahead = size < 8 ? 8 / size : 1;
+    const char *from = reader->from + reader->done;
+    prefetch(from, (ptrdiff_t)columns_ahead * stride);
+    store_line(reader->to + reader->done, load_32(from), load_32(from + VECTOR), false);
+    if ((reader->done += LINE) == column_bytes)
+        *reader = (Reader){reader->to + column_bytes + LINE, reader->from + stride, 0};
+}
+
+/* Reads each band while it writes the one before, a line for a line. Memory then has reads and
+ * writes to work on at once, as in a plain copy. Taking turns by the tile is half as fast. */
+SIMD INLINE void stream_sized(Tile strip, char *scratch, size_t size) {
+    const size_t height = 16 / size, stride = BAND_ROWS * size + LINE;
+    char *bands[] = {scratch, scratch + STRIP_SCRATCH / 2};
+    Reader reader = {bands[0], strip.source};
+    for (size_t line = 0; line < BAND_ROWS * STRIP_BYTES / LINE; line++)
+        read_line(&reader, strip.column_stride, size);
+
+    for (size_t top = 0; top < strip.rows; top += BAND_ROWS) {
+        size_t turn = top / BAND_ROWS % 2, next = top + BAND_ROWS;
+        reader = (Reader){bands[!turn], strip.source + next * size};
+        for (size_t row = 0; row < BAND_ROWS; row += height)
+            for (size_t left = 0; left < STRIP_BYTES; left += LINE) {
+                for (size_t i = 0; next < strip.rows && i < height; i++)
+                    read_line(&reader, strip.column_stride, size);
+
+                char *target = strip.target + (top + row) * strip.pitch + left;
+                const char *source = bands[turn] + left / size * stride + row * size;
+                Vector first[16], second[16];
+                transpose_block(first, source, (ptrdiff_t)stride, size);
+                transpose_block(second, source + VECTOR / size * stride, (ptrdiff_t)stride, size);
+                UNROLL(16)
+                for (size_t i = 0; i < height; i++)
+                    store_line(target + i * strip.pitch, first[i], second[i], true);
+            }
+    }
+}
+
+SIMD void avx2_stream_strip(Tile strip, char *scratch) {
+    WITH_ITEMSIZE(strip.itemsize, stream_sized, strip, scratch)
+}
 #endif

@@ -41,6 +41,14 @@ typedef struct {
     size_t rows, columns, itemsize;
 } Tile;
 
+/* A strip is a tall transpose, STRIP_BYTES wide in the target, that is moved in bands of rows. */
+enum {
+    STRIP_BYTES = 4 * LINE,
+    BAND_ROWS = 512,
+    /* Two bands, with a line between their columns so that those do not clash in the cache. */
+    STRIP_SCRATCH = 2 * STRIP_BYTES * (BAND_ROWS + LINE),
+};
+
 /* Turns `count` elements into as many of another dtype, under the default floating-point modes.
  * It prefetches the source `ahead` bytes early. To stream, the target must begin on a line. */
 typedef void Step(char *target, const char *source, size_t count, size_t ahead, bool stream);
@@ -57,6 +65,9 @@ typedef struct {
     const StepTable *steps;
     void (*fill)(char *target, size_t nbytes, const Pattern *pattern, bool stream);
     void (*pack)(Tile tile); /* For a tile whose `step` is its item size. */
+    /* Streams a strip of whole bands, whose rows begin on lines and whose source has contiguous
+     * columns. NULL in a set without streaming stores. */
+    void (*stream_strip)(Tile strip, char *scratch);
     void (*fence)(void);
 } Kernels;
 

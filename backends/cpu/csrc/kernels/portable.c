@@ -19,7 +19,7 @@ void portable_fill(char *target, size_t nbytes, const Pattern *pattern, bool str
 
 static void pack(Tile tile) {
     if (!pack_short_runs(tile))
-        WITH_ITEMSIZE(pack_strided, tile)
+        WITH_ITEMSIZE(tile.itemsize, pack_strided, tile)
 }
 
 /* Each line of the target has to be read before part of it is written, so ask for it ahead. */
@@ -47,7 +47,7 @@ INLINE void scatter_sized(Tile tile, size_t size) {
 }
 
 void scatter(Tile tile) {
-    WITH_ITEMSIZE(scatter_sized, tile)
+    WITH_ITEMSIZE(tile.itemsize, scatter_sized, tile)
 }
 
 void portable_fence(void) {

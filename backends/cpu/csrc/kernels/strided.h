@@ -8,14 +8,14 @@
 
 #include "kernels/kernels.h"
 
-/* Calls `function(tile, size)` with the tile's item size as a constant. */
-#define WITH_ITEMSIZE(function, tile)                                                              \
-    switch ((tile).itemsize) {                                                                     \
-    case 1: function(tile, 1); break;                                                              \
-    case 2: function(tile, 2); break;                                                              \
-    case 4: function(tile, 4); break;                                                              \
-    case 8: function(tile, 8); break;                                                              \
-    default: function(tile, 16); break;                                                            \
+/* Calls `function(..., size)` with the item size as a constant. */
+#define WITH_ITEMSIZE(itemsize, function, ...)                                                     \
+    switch (itemsize) {                                                                            \
+    case 1: function(__VA_ARGS__, 1); break;                                                       \
+    case 2: function(__VA_ARGS__, 2); break;                                                       \
+    case 4: function(__VA_ARGS__, 4); break;                                                       \
+    case 8: function(__VA_ARGS__, 8); break;                                                       \
+    default: function(__VA_ARGS__, 16); break;                                                     \
     }
 
 INLINE void move_line(char *restrict target, size_t target_stride, const char *restrict source,

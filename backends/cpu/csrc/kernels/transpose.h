@@ -11,12 +11,12 @@
 
 #include "kernels/strided.h"
 
-/* Packs n rows of one vector each.
+/* Makes n rows of one vector each.
  * Zipping the first half of the vectors with the second, log2(n) times, transposes a square. */
-SIMD INLINE void transpose_block(char *target, size_t pitch, const char *source, ptrdiff_t stride,
+SIMD INLINE void transpose_block(Vector *vectors, const char *source, ptrdiff_t stride,
                                  size_t size) {
     const int n = (int)(16 / size);
-    Vector vectors[16], zipped[16];
+    Vector zipped[16];
     UNROLL(16)
     for (int i = 0; i < n; i++)
         vectors[i] = load_squares(source + i * stride, n * stride);
@@ -29,9 +29,6 @@ SIMD INLINE void transpose_block(char *target, size_t pitch, const char *source,
         for (int i = 0; i < n; i++)
             vectors[i] = zipped[i];
     }
-    UNROLL(16)
-    for (int i = 0; i < n; i++)
-        store_squares(target + i * pitch, vectors[i]);
 }
 
 /* Where blocks do not divide a length, the last one steps back and repeats a little work. */
@@ -51,13 +48,16 @@ SIMD INLINE void pack_sized(Tile tile, size_t size) {
         const char *source = tile.source + (ptrdiff_t)left * tile.column_stride;
         for (size_t row = 0; row < tile.rows; row += height) {
             size_t top = within(row, height, tile.rows);
-            transpose_block(target + top * tile.pitch, tile.pitch, source + top * size,
-                            tile.column_stride, size);
+            Vector vectors[16];
+            transpose_block(vectors, source + top * size, tile.column_stride, size);
+            UNROLL(16)
+            for (size_t i = 0; i < height; i++)
+                store_squares(target + (top + i) * tile.pitch, vectors[i]);
         }
     }
 }
 
 SIMD INLINE void pack_with_vectors(Tile tile) {
     if (!pack_short_runs(tile))
-        WITH_ITEMSIZE(pack_sized, tile)
+        WITH_ITEMSIZE(tile.itemsize, pack_sized, tile)
 }
