@@ -10,7 +10,7 @@ nav:
   - Tracing: tracing.md
   - Files: files.md
   - Processes and clusters: processes.md
-  - CUDA: cuda.md
+  - CUDA and ROCm: cuda.md
   - Writing a backend: backends.md
   - Architecture: architecture.md
   - Performance: performance.md

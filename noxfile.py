@@ -67,6 +67,16 @@ def soak(session: nox.Session) -> None:
 
 
 @nox.session
+def hip(session: nox.Session) -> None:
+    """Compile the kernels for three AMD GPUs. It needs micromamba, and fetches 450 MB of ROCm."""
+    rocm = Path(".nox/rocm").resolve()
+    if not (rocm / "lib/libhiprtc.so").exists():
+        package = ["--channel=conda-forge", "hip-runtime-amd=6.3.3"]
+        session.run("micromamba", "create", "--yes", f"--prefix={rocm}", *package)
+    run(session, "python", "-m", "tests.backends.rocm.hiprtc", str(rocm))
+
+
+@nox.session
 def bench(session: nox.Session) -> None:
     """Time us against NumPy, torch and PyOpenCL. With `-- --chart`, redraw the chart."""
     run(session, "python", "-m", "tests.benchmarks", *session.posargs)

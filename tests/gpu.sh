@@ -22,7 +22,7 @@ export PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore
 prepare() {
     "$python" -m pip download --quiet --dest "$wheels" --only-binary :all: \
         --python-version 3.12 --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 \
-        hatchling setuptools importlib-metadata pytest-timeout safetensors &&
+        hatchling setuptools importlib-metadata platformdirs pytest-timeout safetensors &&
         echo "Carry $wheels along with the checkout."
 }
 
@@ -45,8 +45,8 @@ install() {
     fi
     mkdir "$scratch/source"
     cp -r pyproject.toml hatch_build.py README.md storage_core backends "$scratch/source"
-    add importlib-metadata || return
-    add --no-deps pytest-timeout safetensors "$scratch"/source{,/backends/cuda} || return
+    add importlib-metadata platformdirs || return
+    add --no-deps pytest-timeout safetensors "$scratch"/source{,/backends/gpu,/backends/cuda} || return
     add --no-deps "$scratch/source/backends/cpu" ||
         echo "WARNING: the cpu plugin did not build, so staging and loading will be slower."
     local sites=("$scratch"/site.*)

@@ -26,6 +26,10 @@ class TestCuda(Installed):
     device = "cuda:0"
 
 
+class TestRocm(Installed):
+    device = "rocm:0"
+
+
 class TestWgpu(Installed):
     device = "wgpu:0"
 

@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 import safetensors.torch
 import torch
-from storage_core_cuda import seam
+from storage_core_gpu.runtime import cupy_api
 
 import storage_core as sc
 from tests.benchmarks.harness import GIB, MIB, format_bytes
@@ -31,7 +31,7 @@ class Gpu:
     shapes = LAYER * 30 + OUTSIDE
 
     def __init__(self, report):
-        self.runtime = seam.load().runtime
+        self.runtime = cupy_api.load().runtime
         self.compare = report.compare
 
     def arrays(self):
@@ -83,7 +83,7 @@ class Rehearsal(Gpu):
 
 
 def run(report):
-    simulated = isinstance(seam.load(), Simulator)
+    simulated = isinstance(cupy_api.load(), Simulator)
     gpu = (Rehearsal if simulated else Gpu)(report)
     name = gpu.runtime.getDeviceProperties(0)["name"].decode()
     report.section(f"Rehearsal on the {name}, which is no GPU" if simulated else f"CUDA on {name}")

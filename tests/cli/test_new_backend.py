@@ -94,7 +94,7 @@ def test_a_bad_name_is_refused(kind, tmp_path, capsys):
 @pytest.mark.parametrize("kind", ["meta", "xpu", *(folder.name for folder in PLUGINS.values())])
 def test_our_own_kinds_are_taken(kind, tmp_path, capsys):
     assert generate(kind, tmp_path) != 0
-    assert "is taken by storage-core." in capsys.readouterr().err
+    assert "is taken by storage-core" in capsys.readouterr().err
     assert not list(tmp_path.iterdir())
 
 

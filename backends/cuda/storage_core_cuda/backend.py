@@ -1,76 +1,99 @@
-"""The entry point: finds the GPUs and hands out their capabilities."""
+"""What CUDA does differently from ROCm. The rest of the backend is `storage_core_gpu.runtime`."""
 
 from __future__ import annotations
 
-from functools import cached_property
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
 
-from storage_core.backend import (
-    Adoption,
-    Convert,
-    DeviceInfo,
-    DLPack,
-    Fill,
-    Gather,
-    PeerCopy,
-    Pinning,
-    Streams,
-)
-from storage_core_cuda import seam
-from storage_core_cuda.device import Device
-from storage_core_cuda.exchange import CudaExchange
-from storage_core_cuda.kernels import CudaKernels
-from storage_core_cuda.memory import CudaHandle, CudaPeerCopy, CudaPinning
-from storage_core_cuda.streams import CudaStreams
+from storage_core_gpu.runtime import cupy_api
+from storage_core_gpu.runtime.backend import CuPyBackend
+from storage_core_gpu.runtime.device import Device
+from storage_core_gpu.variants import read
+
+R = TypeVar("R")
+
+_COMPUTE_CAPABILITY = 75, 76  # The attributes for its major and minor number, which CuPy omits.
 
 
-class CudaBackend:
-    """NVIDIA GPUs, numbered as CUDA numbers them. Listing them creates no context."""
+class CudaDevice(Device):
+    """An NVIDIA GPU.
 
-    api_version = 1
+    It switches contexts, not device numbers. A thread that has chosen no device has the number 0,
+    and setting that again would make a context on GPU 0, which takes hundreds of megabytes.
+    """
 
-    def devices(self) -> list[DeviceInfo]:
-        return [_describe(device) for device in self._devices]
+    kind, platform = "cuda", "CUDA"
+    dl_type, dl_default_streams = 2, (1, 2)
+    conversions, options = read(__package__, "conversions.h"), ("--ftz=false",)
 
-    def allocate(self, index: int, nbytes: int) -> CudaHandle:
-        device = self._devices[index]
-        return CudaHandle(device, device.call(device.runtime.malloc, nbytes), nbytes)
+    def __init__(self, cuda: cupy_api.Cuda, index: int, opened: list[CudaDevice]) -> None:
+        super().__init__(cuda, index)
+        self._context = 0
+        self._opened = opened  # Shared by all the GPUs.
 
-    def capability(self, index: int, protocol: type) -> object | None:
-        return self._capabilities[index].get(protocol)
+    def current(self) -> int:
+        return self.cuda.driver.ctxGetCurrent()
 
-    @cached_property
-    def _devices(self) -> list[Device]:
-        cuda = seam.load()
+    def own(self) -> int:
+        if not self._context:
+            # CuPy reaches a primary context only through `setDevice`, which the thread remembers.
+            context: Future[int] = Future()
+            threading.Thread(target=self._open, args=[context]).start()
+            self._context = context.result()
+            self._opened.append(self)
+        return self._context
+
+    def _open(self, context: Future[int]) -> None:
+        try:
+            self.runtime.setDevice(self.index)
+            context.set_result(self.current())
+        except Exception as error:
+            context.set_exception(error)
+
+    def make_current(self, number: int) -> None:
+        self.cuda.driver.ctxSetCurrent(number)
+
+    def ask_any(self, question: Callable[[int], R], argument: int) -> R:
+        if self.current():
+            return question(argument)
+        return (self._opened[0] if self._opened else self).call(question, argument)
+
+    def owner_of_stream(self, native: Any, handle: int) -> int:
+        """Ask the driver, since CuPy does not know the device of a stream that it did not make."""
+        driver = self.cuda.driver
+        try:
+            context = self.call(driver.streamGetCtx, handle)
+        except driver.CUDADriverError as error:
+            raise ValueError(f"{handle:#x} is not a live CUDA stream: {error}") from error
+        previous = self.current()
+        try:
+            self.make_current(context)
+            return driver.ctxGetDevice()
+        finally:
+            self.make_current(previous)
+
+    def has_memory_pool(self) -> bool:
+        attribute = self.runtime.cudaDevAttrMemoryPoolsSupported
+        return bool(self.runtime.deviceGetAttribute(attribute, self.index))
+
+    def architecture(self) -> str:
+        parts = (self.runtime.deviceGetAttribute(part, self.index) for part in _COMPUTE_CAPABILITY)
+        return "".join(map(str, parts))
+
+
+class CudaBackend(CuPyBackend):
+    """NVIDIA GPUs."""
+
+    def find_devices(self) -> list[Device]:
+        extras = "the extra 'cuda' (CUDA 12) or 'cuda13'"
+        cuda = cupy_api.load(hip=False, extras=extras)
         try:
             count = cuda.runtime.getDeviceCount()
         except cuda.runtime.CUDARuntimeError as error:
-            if error.status == seam.Status.INSUFFICIENT_DRIVER:
+            if error.status == cupy_api.Status.INSUFFICIENT_DRIVER:
                 raise RuntimeError("no NVIDIA driver, or one too old for this CuPy") from error
             raise
-        return [Device(cuda, index) for index in range(count)]
-
-    @cached_property
-    def _capabilities(self) -> list[dict[type, object]]:
-        return [_capabilities_of(device) for device in self._devices]
-
-
-def _describe(device: Device) -> DeviceInfo:
-    properties = device.runtime.getDeviceProperties(device.index)
-    total = properties["totalGlobalMem"]
-    return DeviceInfo(properties["name"].decode(), total_bytes=total, max_allocation=total)
-
-
-def _capabilities_of(device: Device) -> dict[type, object]:
-    streams = CudaStreams(device)
-    exchange = CudaExchange(device, streams)
-    kernels = CudaKernels(device)
-    return {
-        Streams: streams,
-        Pinning: CudaPinning(device),
-        PeerCopy: CudaPeerCopy(device),
-        Adoption: exchange,
-        DLPack: exchange,
-        Fill: kernels,
-        Convert: kernels,
-        Gather: kernels,
-    }
+        opened: list[CudaDevice] = []
+        return [CudaDevice(cuda, index, opened) for index in range(count)]

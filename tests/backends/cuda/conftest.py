@@ -20,13 +20,13 @@ def _breaks_no_rule_of_cuda():
 @pytest.fixture
 def cuda():
     """`cupy.cuda`, or the simulator in its place, with nothing pending and nothing cached."""
-    from storage_core_cuda import seam
+    from storage_core_gpu.runtime import cupy_api
 
     need_device("cuda:0")
     gc.collect(1)
     sc.synchronize()
     sc.empty_cache()
-    return seam.load()
+    return cupy_api.load()
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import numpy as np
 from tests.support import cuda_simulator
 from tests.support.parts import need_module
 
-seam = need_module("storage_core_cuda.seam")
+seam = need_module("storage_core_gpu.runtime.cupy_api")
 
 SPIN = """
 extern "C" __global__ void spin(long long cycles) {

@@ -181,7 +181,7 @@ def a_download_into_exported_memory_is_complete_on_return():
 
 def exported_as_the_copy_starts(target, source):
     """Return an array of the pinned end, taken when only another thread could take it."""
-    from storage_core_cuda.memory import CudaHandle
+    from storage_core_gpu.runtime.memory import CudaHandle
 
     host, method = (source, "write") if source.is_cpu else (target, "read")
     arrays, copy = [], getattr(CudaHandle, method)

@@ -61,8 +61,12 @@ def test_conversion_gives_the_bits_of_astype(old, new):
     assert got[~is_nan].tobytes() == expected[~is_nan].tobytes()
 
 
-def test_other_conversions_are_left_to_the_core():
-    assert sc.asstorage([1.5, -2.0], "float32", "cuda").to(dtype="int8").tolist() == [1, -2]
+def test_only_complex_conversions_are_left_to_the_core():
+    source = sc.asstorage([1.5, -2.0], "float32", "cuda")
+    with no_transfer():
+        integers = source.to(dtype="int8")
+    assert integers.tolist() == [1, -2]
+    assert source.to(dtype="complex64").tolist() == [1.5, -2]
 
 
 @pytest.mark.parametrize("dtype", ["int16", "int32", "int64", "complex64", "complex128"])

@@ -109,12 +109,39 @@ def test_misuse_is_rejected(sim, complaint, misuse):
     ("complaint", "target", "source"), [("misaligned", 34, 0), ("range", 52, 0), ("overlap", 4, 0)]
 )
 def test_kernel_misuse_is_rejected(sim, complaint, target, source):
-    from storage_core_cuda.kernels import SOURCE
+    from storage_core_cuda.backend import CudaDevice
+    from storage_core_gpu import plans
+    from storage_core_gpu.runtime.launcher import text_of
 
-    module, block = sim.Module(), sim.runtime.malloc(64)
-    module.load(SOURCE.encode())
-    widen = module.get_function("convert_float16_to_float32")
-    arguments = (np.uint64(block + target), np.uint64(block + source), np.int64(4))
+    module, block = sim.Module(), np.uint64(sim.runtime.malloc(64))
+    (launch,) = plans.convert(0, "float32", 0, "float16", 4, 256)
+    module.load(text_of(launch.variant, CudaDevice).encode())
+    plan = np.array([target, source]).tobytes() + launch.fields
+    arguments = block, block, np.frombuffer(plan, f"V{len(plan)}")
+    module.get_function("convert")((1,), (256,), arguments, stream=sim.Stream.null)
     with pytest.raises(Violation, match=complaint):
-        widen((1,), (32,), arguments, stream=sim.Stream.null)
+        sim.Stream.null.synchronize()
     Violation.seen.clear()
+
+
+def test_pooled_memory_exists_for_other_streams_only_once_its_own_has_run(sim):
+    own = sim.Stream(non_blocking=True)
+    block = sim.runtime.mallocAsync(8, own.ptr)
+    with pytest.raises(Violation, match="before its allocation"):
+        sim.runtime.memsetAsync(block, 7, 8, 0)
+    Violation.seen.clear()
+    own.synchronize()
+    assert read(sim, block) == NEW
+
+
+def test_choosing_a_device_or_any_work_makes_its_context(sim):
+    assert (sim.runtime.getDevice(), sim.driver.ctxGetCurrent(), sim.runtime.contexts) == (
+        0,
+        0,
+        set(),
+    )
+    sim.runtime.malloc(8)
+    assert sim.runtime.contexts == {0}
+    sim.runtime.setDevice(1)
+    sim.driver.ctxSetCurrent(0)
+    assert (sim.runtime.getDevice(), sim.runtime.contexts) == (1, {0, 1})

@@ -19,7 +19,7 @@ MODULES = [
     "storage_core.memory.pool",
     "storage_core.memory.staging",
     "storage_core.transfer.routes",
-    "storage_core_cuda.streams",
+    "storage_core_gpu.runtime.streams",
 ]
 MUTANTS = [mutant for module in MODULES for mutant in mutants_of(module)]
 

@@ -1,4 +1,4 @@
-"""Real CuPy as the other side, through the real seam.
+"""Real CuPy as the other side, with nothing between it and the plugin.
 
 With no GPU, one test runs the others in a new process, where the simulator lies beneath CuPy.
 """

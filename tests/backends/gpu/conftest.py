@@ -4,7 +4,7 @@ import functools
 
 import pytest
 
-from tests.support.parts import need_kernels, need_module
+from tests.support.parts import need_device, need_kernels, need_module
 
 
 @functools.cache
@@ -16,7 +16,15 @@ def opencl():
     return opencl_rig()
 
 
-@pytest.fixture(params=[opencl], ids=lambda make: make.__name__)
+@functools.cache
+def cuda():
+    from tests.backends.gpu.rig import Rig
+
+    need_device("cuda:0")
+    return Rig(need_module("storage_core_cuda").CudaBackend())
+
+
+@pytest.fixture(params=[opencl, cuda], ids=lambda make: make.__name__)
 def rig(request):
     need_module("storage_core_gpu")
     rig = request.param()

@@ -1,4 +1,4 @@
-"""Puts the simulator beneath real CuPy, so that the seam and CuPy's own code really run.
+"""Puts the simulator beneath real CuPy, so that our calls and CuPy's own code really run.
 
 CuPy 14.3 takes CUDA's C functions from capsules in `cuda.bindings`. Those are private, absent
 before 14.3, and read once: call `install` in a new process, before CuPy is imported. NVRTC is the
@@ -13,13 +13,12 @@ from ctypes import c_char_p, c_int, c_size_t, c_uint, c_void_p
 
 import numpy as np
 
+from tests.support.cuda_simulator import kernels
 from tests.support.cuda_simulator.errors import UNKNOWN, CudaError
 from tests.support.cuda_simulator.memory import FIRST_DEVICE_ADDRESS
 from tests.support.cuda_simulator.simulator import shared
 
-COMPUTE_CAPABILITY_ATTRIBUTES = {75: 9, 76: 0}
 TOTAL_MEMORY_OFFSET = 288  # in cudaDeviceProp, after the name and the identifiers
-PARAMETERS = {"fill": "uiuu", "convert": "uui", "gather": "uuiL"}
 
 _callbacks = []
 
@@ -85,12 +84,7 @@ def _connect_runtime(simulator):
     _connect("cudaMemGetInfo", ignore)
     _connect("cudaGetDeviceCount", runtime.getDeviceCount, result=c_int)
     _connect("cudaGetDeviceProperties", properties, pointer, c_int)
-    _connect(
-        "cudaDeviceGetAttribute",
-        lambda attribute, device: COMPUTE_CAPABILITY_ATTRIBUTES.get(attribute, 0),
-        *(c_int, c_int),
-        result=c_int,
-    )
+    _connect("cudaDeviceGetAttribute", runtime.deviceGetAttribute, c_int, c_int, result=c_int)
     _connect("cudaGetDevice", runtime.getDevice, result=c_int)
     _connect("cudaSetDevice", runtime.setDevice, c_int)
     _connect("cudaDeviceSynchronize", runtime.deviceSynchronize)
@@ -98,6 +92,8 @@ def _connect_runtime(simulator):
     _connect("cudaDeviceEnablePeerAccess", runtime.deviceEnablePeerAccess, c_int)
     _connect("cudaMalloc", runtime.malloc, c_size_t, result=pointer)
     _connect("cudaFree", runtime.free, pointer)
+    _connect("cudaMallocAsync", runtime.mallocAsync, c_size_t, pointer, result=pointer)
+    _connect("cudaFreeAsync", runtime.freeAsync, pointer, pointer)
     _connect("cudaHostAlloc", runtime.hostAlloc, c_size_t, c_uint, result=pointer)
     _connect("cudaFreeHost", runtime.freeHost, pointer)
     _connect("cudaPointerGetAttributes", attributes, pointer, pointer)
@@ -125,35 +121,28 @@ def _connect_runtime(simulator):
 
 
 def _connect_driver(simulator):
-    from storage_core_cuda.kernels import LAYOUT, SOURCE
-
     driver, pointer = simulator.driver, c_void_p
     handles = [None]
-    dtypes = {"u": np.dtype("u8"), "i": np.dtype("i8"), "L": LAYOUT}
-
-    def handle_for(thing):
-        handles.append(thing)
-        return len(handles) - 1
 
     def load_module(image):
         assert ctypes.string_at(image, 4) == b"\x7fELF", "NVRTC should have made a cubin"
-        module = simulator.Module()
-        module.load(SOURCE.encode())
-        return handle_for(module)
+        # A cubin cannot run here, so take the text that the caller made it from.
+        caller = next(f for f, _ in traceback.walk_stack(None) if "text" in f.f_locals)
+        handles.append(simulator.Module())
+        handles[-1].load(caller.f_locals["text"].encode())
+        return len(handles) - 1
 
     def get_function(module, name):
-        return handle_for((handles[module], name.decode()))
+        handles[module].get_function(name.decode())
+        return module
 
     def launch(function, blocks, _y, _z, threads, _ty, _tz, _shared, stream, parameters):
-        module, name = handles[function]
-        letters = PARAMETERS[name.partition("_")[0]]
-        addresses = (pointer * len(letters)).from_address(parameters)
-        values = [
-            np.frombuffer(ctypes.string_at(address, dtypes[letter].itemsize), dtypes[letter])
-            for letter, address in zip(letters, addresses, strict=True)
-        ]
-        arguments = [value if value.dtype == LAYOUT else value[0] for value in values]
-        module.launch(name, (blocks,), (threads,), arguments, stream)
+        module = handles[function]
+        buffers, plan_size = kernels.signature(module.library)
+        *addresses, plan = (pointer * (buffers + 1)).from_address(parameters)
+        arguments = [np.uint64(ctypes.c_uint64.from_address(at).value) for at in addresses]
+        arguments.append(np.frombuffer(ctypes.string_at(plan, plan_size), f"V{plan_size}"))
+        module.launch((blocks,), (threads,), arguments, stream)
 
     def stream_context(stream, out):
         pointer.from_address(out).value = driver.streamGetCtx(stream)

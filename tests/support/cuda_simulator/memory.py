@@ -27,6 +27,9 @@ class Block:
     address: int
     data: np.ndarray
     users: int = 0  # queued operations
+    # If it is from the stream-ordered pool: the stream, and the operation that allocates it.
+    queue: object = None
+    allocation: object = None
 
     def poison(self, value):
         self.data[:POISONED_EDGE] = value
@@ -51,6 +54,8 @@ class Span:
 
 
 class Memory:
+    _lent = threading.local()  # Shared, since CUDA's and ROCm's plugins name host buffers alike.
+
     def __init__(self):
         self.capacity = {0: 8 << 30, 1: 8 << 30, PINNED: 2 << 30}
         self.used = dict.fromkeys(self.capacity, 0)
@@ -59,7 +64,6 @@ class Memory:
         self._next_address = FIRST_DEVICE_ADDRESS
         # Lately freed pinned blocks stay mapped, so that a stale view reads poison.
         self._freed_pinned = deque(maxlen=4)
-        self._lent = threading.local()
 
     def allocate(self, place, nbytes):
         require(nbytes > 0, "an allocation of no bytes")
@@ -96,11 +100,13 @@ class Memory:
         block = self.blocks[self._addresses[position - 1]] if position else None
         return block if block and address < block.address + len(block.data) else None
 
-    def device_span(self, device, address, nbytes):
+    def device_span(self, device, address, nbytes=None):
+        """Return some bytes of a device, or all from `address` to the end of its block."""
         require(address >= FIRST_DEVICE_ADDRESS, f"wrong kind: {address:#x} is host memory")
         block = self.find(address)
         require(block, f"use after free, or out of range: no block holds {address:#x}")
         require(block.place == device, f"wrong device: memory of {block.place} used on {device}")
+        nbytes = block.address + len(block.data) - address if nbytes is None else nbytes
         return self._span_of(block, address, nbytes)
 
     def host_span(self, address, nbytes):

@@ -26,7 +26,8 @@ class Failure:
 
 
 class Current(threading.local):
-    device = 0
+    selected = 0  # By `setDevice`. It decides only while no context is current.
+    context = None  # The device whose context is current.
 
     def __init__(self):
         self.per_thread_queues = [Queue(device, blocking=True) for device in range(DEVICES)]
@@ -46,6 +47,8 @@ def call(method):
 
 class Runtime:
     CUDARuntimeError = errors.CUDARuntimeError
+    cudaDevAttrComputeCapabilityMajor, cudaDevAttrComputeCapabilityMinor = 75, 76
+    cudaDevAttrMemoryPoolsSupported = 115
     eventDisableTiming = 2
     hostAllocPortable = 1
     memcpyHostToDevice, memcpyDeviceToHost, memcpyDeviceToDevice = 1, 2, 3
@@ -53,7 +56,9 @@ class Runtime:
     streamNonBlocking = 1
     streamLegacy, streamPerThread = 1, 2
 
-    def __init__(self):
+    def __init__(self, hip):
+        self.is_hip = hip
+        self.contexts = set()
         self.memory = Memory()
         self.schedule = Schedule(DEVICES)
         self.calls = Counter()
@@ -66,12 +71,19 @@ class Runtime:
 
     def enter(self, name):
         self.calls[name] += 1
+        if name != "deviceCanAccessPeer":
+            self.bind(self.getDevice())
         failure = self.failure
         if failure and failure.only in (None, name):
             failure.countdown -= 1
             if failure.countdown == 0:
                 failure.happened = name
                 raise self.CUDARuntimeError(failure.status)
+
+    def bind(self, device):
+        """Make a device's context current, or none. Its first use makes it, at a great cost."""
+        self._current.context = device
+        self.contexts |= {device} - {None}
 
     def queue(self, stream):
         """Return the queue behind a handle, which must be one of the current device's."""
@@ -95,15 +107,24 @@ class Runtime:
         return DEVICES
 
     def getDeviceProperties(self, device):
-        return {"name": b"CUDA simulator", "totalGlobalMem": self.memory.capacity[device]}
+        common = {"totalGlobalMem": self.memory.capacity[device]}
+        if self.is_hip:
+            return {"name": b"ROCm simulator", "gcnArchName": b"gfx942", **common}
+        return {"name": b"CUDA simulator", **common}
+
+    def deviceGetAttribute(self, attrib, device):
+        known = {self.cudaDevAttrComputeCapabilityMajor: 9, self.cudaDevAttrMemoryPoolsSupported: 1}
+        return known.get(attrib, 0)
 
     def getDevice(self):
-        return self._current.device
+        current = self._current
+        return current.selected if current.context is None else current.context
 
     def setDevice(self, device):
         if device not in range(DEVICES):
             raise self.CUDARuntimeError(INVALID_DEVICE)
-        self._current.device = device
+        self._current.selected = device
+        self.bind(device)
 
     @call
     def deviceSynchronize(self):
@@ -130,6 +151,20 @@ class Runtime:
     @call
     def free(self, ptr):
         self.memory.free(self.getDevice(), ptr)
+
+    @call
+    def mallocAsync(self, size, stream):
+        require(not self.is_hip, "CuPy's ROCm build has no mallocAsync")
+        queue = self.queue(stream)
+        block = self.memory.blocks[self.memory.allocate(queue.device, size)]
+        block.queue, block.allocation = queue, self.schedule.add(queue)
+        return block.address
+
+    @call
+    def freeAsync(self, ptr, stream):
+        queue = self.queue(stream)
+        require(self.memory.device_span(queue.device, ptr).block.queue, "not from mallocAsync")
+        self.schedule.add(queue, lambda: self.memory.free(queue.device, ptr))
 
     @call
     def hostAlloc(self, size, flags):
@@ -230,12 +265,17 @@ class Runtime:
 
 
 class Driver:
-    """Each device has one context, and making it current makes the device current."""
+    """Each device has one context. A new thread has none current."""
 
     CUDADriverError = errors.CUDADriverError
 
     def __init__(self, runtime):
         self._runtime = runtime
+
+    def __getattribute__(self, name):
+        if name.startswith(("ctx", "stream")):
+            require(not self._runtime.is_hip, f"CuPy's ROCm build has no {name}")
+        return super().__getattribute__(name)
 
     def streamGetCtx(self, stream):
         require(
@@ -244,10 +284,14 @@ class Driver:
         return FIRST_CONTEXT + self._runtime.streams[stream].device
 
     def ctxGetCurrent(self):
-        return FIRST_CONTEXT + self._runtime.getDevice()
+        device = self._runtime._current.context
+        return 0 if device is None else FIRST_CONTEXT + device
 
     def ctxSetCurrent(self, ctx):
-        self._runtime.setDevice(ctx - FIRST_CONTEXT)
+        device = ctx - FIRST_CONTEXT if ctx else None
+        require(not ctx or device in self._runtime.contexts, f"{ctx:#x} is no context")
+        self._runtime.bind(device)
 
     def ctxGetDevice(self):
+        require(self.ctxGetCurrent(), "no context is current")
         return self._runtime.getDevice()

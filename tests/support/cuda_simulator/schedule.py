@@ -50,6 +50,9 @@ class Schedule:
     def add(self, queue, action=None, spans=(), after=None):
         if len(self.pending) >= MAX_PENDING:
             self._run_if_free(next(iter(self.pending.values())), past_slow=True)
+        for block in (span.block for span in spans if span.block):
+            exists = block.queue in (None, queue) or block.allocation.done
+            require(exists, "memory is used on another stream before its allocation has run")
         earlier = [after, *(other.last for other in self._ordered_with(queue))]
         operation = queue.last = Operation(
             next(self._numbers),

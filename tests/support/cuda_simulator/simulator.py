@@ -16,6 +16,7 @@ class Stream:
 
     def __init__(self, null=False, non_blocking=False):
         self.ptr = 0 if null else self.runtime.streamCreateWithFlags(int(non_blocking))
+        self.device_id = -1 if null else self.runtime.getDevice()
         self._owned = not null
 
     def __del__(self):
@@ -37,8 +38,17 @@ class Stream:
 
 
 class Compiler:
-    def compile_using_nvrtc(self, source):
+    """Both `compiler` and `nvrtc`. An image is its text, which `Module` builds for the host."""
+
+    def __init__(self, calls):
+        self._calls = calls
+
+    def compile_using_nvrtc(self, source, options, arch):
+        self._calls["compile"] += 1
         return source.encode(), {}
+
+    def getVersion(self):
+        return 0, 0  # No real one has it, so a real driver never gets these images from the cache.
 
 
 class Module:
@@ -47,34 +57,34 @@ class Module:
     runtime = None
 
     def load(self, cubin):
-        self._library = kernels.build(cubin)
+        self.library = kernels.build(cubin)
         self._device = self.runtime.getDevice()
 
     def get_function(self, name):
-        require(hasattr(self._library, name), f"there is no kernel named {name}")
+        require(hasattr(self.library, name), f"there is no kernel named {name}")
 
         def function(grid, block, args, *, stream):
-            self.launch(name, grid, block, args, stream.ptr)
+            self.launch(grid, block, args, stream.ptr)
 
         return function
 
-    def launch(self, name, grid, block, args, stream):
+    def launch(self, grid, block, args, stream):
         runtime, device = self.runtime, self._device
         with runtime.schedule.lock:
             runtime.enter("launchKernel")
             queue = runtime.queue(stream)
             require(queue.device == device, f"wrong device: a kernel loaded on {device}")
-            launch = kernels.Launch(self._library, name, runtime.memory, device, grid, block, args)
+            launch = kernels.Launch(self.library, runtime.memory, device, grid, block, args)
             runtime.schedule.add(queue, launch.run, launch.spans)
 
 
 class Simulator:
     """`calls` counts the calls by name; `memory.capacity` is each device's size, and "pinned"'s."""
 
-    def __init__(self):
-        runtime = self.runtime = Runtime()
+    def __init__(self, hip=False):
+        runtime = self.runtime = Runtime(hip)
         self.driver = Driver(runtime)
-        self.compiler = Compiler()
+        self.compiler = self.nvrtc = Compiler(runtime.calls)
         self.Stream = type("Stream", (Stream,), {"runtime": runtime})
         self.Stream.null = self.Stream(null=True)
         self.Module = type("Module", (Module,), {"runtime": runtime})
@@ -132,7 +142,9 @@ class Simulator:
         return self.runtime.streams[stream.ptr]
 
 
-@functools.cache
-def shared():
-    """Return the process's one simulator, wherever it is installed."""
-    return Simulator()
+_shared = functools.cache(Simulator)
+
+
+def shared(hip=False):
+    """Return the process's one simulator of CUDA, or of ROCm, wherever it is installed."""
+    return _shared(hip)

@@ -1,35 +1,35 @@
 """Device memory, pinned memory, and the copies between them.
 
-Blocks come straight from the driver, never from CuPy's pools, and every copy is only queued.
+Every copy is only queued.
 """
 
 from __future__ import annotations
 
 import ctypes
 
-from storage_core_cuda import seam
-from storage_core_cuda.device import Device
-from storage_core_cuda.seam import Status
-from storage_core_cuda.streams import CudaStream
+from storage_core_gpu.runtime import cupy_api
+from storage_core_gpu.runtime.cupy_api import Status
+from storage_core_gpu.runtime.device import Device
+from storage_core_gpu.runtime.streams import CudaStream
 
 
 class CudaHandle:
     """A range of one device's memory. `native` is its address."""
 
-    __slots__ = ("device", "native", "nbytes")
+    __slots__ = ("address", "device", "native", "nbytes")
 
     def __init__(self, device: Device, address: int, nbytes: int) -> None:
         self.device = device
-        self.native = address
+        self.native = self.address = address
         self.nbytes = nbytes
 
     def write(self, offset: int, source: memoryview, stream: CudaStream) -> None:
         kind = self.device.runtime.memcpyHostToDevice
-        self._copy(self.native + offset, seam.host_address(source), source.nbytes, kind, stream)
+        self._copy(self.native + offset, cupy_api.host_address(source), source.nbytes, kind, stream)
 
     def read(self, offset: int, target: memoryview, stream: CudaStream) -> None:
         kind = self.device.runtime.memcpyDeviceToHost
-        self._copy(seam.host_address(target), self.native + offset, target.nbytes, kind, stream)
+        self._copy(cupy_api.host_address(target), self.native + offset, target.nbytes, kind, stream)
 
     def copy_from(
         self, offset: int, source: CudaHandle, source_offset: int, nbytes: int, stream: CudaStream

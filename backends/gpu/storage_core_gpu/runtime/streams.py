@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from storage_core_cuda import seam
-from storage_core_cuda.device import Device
-from storage_core_cuda.seam import Status
+from storage_core_gpu.runtime import cupy_api
+from storage_core_gpu.runtime.cupy_api import Status
+from storage_core_gpu.runtime.device import Device
 
 # A stream's handle is a pointer, which the driver follows unchecked. None lies in the first page.
 _LOWEST_HANDLE = 4096
@@ -43,12 +43,12 @@ class _Loan:
 
 
 class CudaEvent:
-    """A point in a stream. CUDA lets any device query it or wait for it."""
+    """A point in a stream. Any device may wait for it."""
 
-    __slots__ = ("_loan", "_runtime", "handle")
+    __slots__ = ("_device", "_loan", "handle")
 
     def __init__(self, device: Device, spares: deque[int]) -> None:
-        runtime = self._runtime = device.runtime
+        self._device, runtime = device, device.runtime
         try:
             # Recording a handle again does not disturb the waits already queued on it.
             self.handle = spares.pop()
@@ -58,20 +58,20 @@ class CudaEvent:
 
     def done(self) -> bool:
         # Unlike the rest of CuPy, this returns a failure instead of raising it.
-        status = self._runtime.eventQuery(self.handle)
+        status = self._device.call(lambda: self._device.runtime.eventQuery(self.handle))
         if status == Status.NOT_READY:
             return False
-        self._runtime.check_status(status)
+        self._device.runtime.check_status(status)
         return True
 
     def synchronize(self) -> None:
-        self._runtime.eventSynchronize(self.handle)
+        self._device.call(self._device.runtime.eventSynchronize, self.handle)
 
 
 class CudaStream:
     """A CuPy stream and its device, without which the default stream's handle means nothing."""
 
-    def __init__(self, device: Device, native: seam.Stream, spare_events: deque[int]) -> None:
+    def __init__(self, device: Device, native: cupy_api.Stream, spare_events: deque[int]) -> None:
         self.native = native
         self.handle = native.ptr
         self._device = device
@@ -113,7 +113,9 @@ class CudaStreams:
             # Every device has these handles. Only torch says whose default stream it means.
             self._require_ours(getattr(native, "device_index", self._device.index))
             return self._legacy
-        self._require_ours(self._owner_of(handle))
+        if handle < _LOWEST_HANDLE:
+            raise ValueError(f"{handle} is not the handle of a {self._device.platform} stream")
+        self._require_ours(self._device.owner_of_stream(native, handle))
         cupy_stream = self._device.cuda.Stream
         if not isinstance(native, cupy_stream):
             native = self._device.call(cupy_stream.from_external, native)
@@ -122,28 +124,14 @@ class CudaStreams:
     def synchronize(self) -> None:
         self._device.call(self._device.runtime.deviceSynchronize)
 
-    def _stream(self, native: seam.Stream) -> CudaStream:
+    def _stream(self, native: cupy_api.Stream) -> CudaStream:
         return CudaStream(self._device, native, self._spare_events)
 
     def _require_ours(self, owner: int) -> None:
         if owner != self._device.index:
-            raise ValueError(f"the stream belongs to cuda:{owner}, not to {self._device}")
-
-    def _owner_of(self, handle: int) -> int:
-        """Ask the driver, since CuPy does not know the device of a stream that it did not make."""
-        if handle < _LOWEST_HANDLE:
-            raise ValueError(f"{handle} is not the handle of a CUDA stream")
-        driver = self._device.cuda.driver
-        try:
-            context = self._device.call(driver.streamGetCtx, handle)
-        except driver.CUDADriverError as error:
-            raise ValueError(f"{handle:#x} is not a live CUDA stream: {error}") from error
-        previous = driver.ctxGetCurrent()
-        try:
-            driver.ctxSetCurrent(context)
-            return driver.ctxGetDevice()
-        finally:
-            driver.ctxSetCurrent(previous)
+            raise ValueError(
+                f"the stream belongs to {self._device.kind}:{owner}, not to {self._device}"
+            )
 
 
 def _handle_of(native: Any) -> int:
@@ -156,4 +144,4 @@ def _handle_of(native: Any) -> int:
         case (0, int(handle)) if 0 <= handle < 2**63:
             return handle
         case answer:
-            raise ValueError(f"a CUDA stream must describe itself as (0, handle), got {answer!r}")
+            raise ValueError(f"a stream must describe itself as (0, handle), got {answer!r}")

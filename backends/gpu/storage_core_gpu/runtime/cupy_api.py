@@ -1,4 +1,4 @@
-"""The one way out of Python: the part of `cupy.cuda` that this plugin uses, under CuPy's names.
+"""The one way out of Python: the part of `cupy.cuda` that the plugins use, under CuPy's names.
 
 Nothing else imports CuPy. The tests compare these declarations with the real library, and put a
 simulator behind `load` and `host_address`. Addresses, events and stream handles are ints.
@@ -14,11 +14,12 @@ import numpy as np
 
 
 class Status(IntEnum):
-    """The CUDA status codes that we act on. CuPy exports none of them."""
+    """The status codes that we act on, the same in CUDA and HIP. CuPy exports none of them."""
 
     SUCCESS = 0
     MEMORY_ALLOCATION = 2
     INSUFFICIENT_DRIVER = 35
+    NO_DEVICE = 100
     NOT_READY = 600
     PEER_ACCESS_ALREADY_ENABLED = 704
     TOO_MANY_PEERS = 711
@@ -37,6 +38,8 @@ class PointerAttributes(Protocol):
 
 class Runtime(Protocol):
     CUDARuntimeError: type[CudaError]
+    is_hip: bool
+    cudaDevAttrMemoryPoolsSupported: int
     eventDisableTiming: int
     hostAllocPortable: int
     memcpyDeviceToDevice: int
@@ -51,6 +54,7 @@ class Runtime(Protocol):
 
     def getDeviceCount(self) -> int: ...
     def getDeviceProperties(self, device: int) -> dict[str, Any]: ...
+    def deviceGetAttribute(self, attrib: int, device: int) -> int: ...
     def getDevice(self) -> int: ...
     def setDevice(self, device: int) -> None: ...
     def deviceSynchronize(self) -> None: ...
@@ -59,6 +63,8 @@ class Runtime(Protocol):
 
     def malloc(self, size: int) -> int: ...
     def free(self, ptr: int) -> None: ...
+    def mallocAsync(self, size: int, stream: int) -> int: ...
+    def freeAsync(self, ptr: int, stream: int) -> None: ...
     def hostAlloc(self, size: int, flags: int) -> int: ...
     def freeHost(self, ptr: int) -> None: ...
     def pointerGetAttributes(self, ptr: int) -> PointerAttributes: ...
@@ -87,7 +93,13 @@ class Driver(Protocol):
 
 
 class Compiler(Protocol):
-    def compile_using_nvrtc(self, source: str) -> tuple[bytes, object]: ...
+    def compile_using_nvrtc(
+        self, source: str, options: tuple[str, ...], arch: str
+    ) -> tuple[bytes, object]: ...
+
+
+class Nvrtc(Protocol):
+    def getVersion(self) -> tuple[int, int]: ...
 
 
 class Stream(Protocol):
@@ -116,22 +128,25 @@ class Cuda(Protocol):
     runtime: Runtime
     driver: Driver
     compiler: Compiler
+    nvrtc: Nvrtc
     Stream: type[Stream]
     Module: type[Module]
 
 
-def load() -> Cuda:
-    """Import CuPy, or raise an ImportError of one line."""
+def load(*, hip: bool = False, extras: str = "an extra for your GPU") -> Cuda:
+    """Import CuPy's build for ROCm or for CUDA, or raise an ImportError of one line."""
+    cure = f"install storage-core with {extras}"
     try:
-        return cast(Cuda, importlib.import_module("cupy.cuda"))
+        cuda = cast(Cuda, importlib.import_module("cupy.cuda"))
     except ImportError as error:
         if error.name == "cupy":
             problem = "CuPy is not installed"
         else:
             problem = f"CuPy cannot be imported ({' '.join(str(error).replace('=', '').split())})"
-        raise ImportError(
-            f"{problem}; install storage-core with the extra 'cuda' (CUDA 12) or 'cuda13'"
-        ) from error
+        raise ImportError(f"{problem}; {cure}") from error
+    if cuda.runtime.is_hip != hip:
+        raise ImportError(f"CuPy is built for {'CUDA' if hip else 'ROCm'}; uninstall it and {cure}")
+    return cuda
 
 
 def host_address(view: memoryview) -> int:

@@ -1,4 +1,4 @@
-"""The seam's declarations against real CuPy, and the kernels against real NVRTC. Needs no GPU."""
+"""Our declarations of CuPy's API against real CuPy. Needs no GPU."""
 
 import ast
 import ctypes.util
@@ -12,11 +12,16 @@ from tests.support.cuda_simulator import Simulator
 from tests.support.parts import need_module
 from tests.support.processes import run_python
 
-seam = need_module("storage_core_cuda.seam")
-kernels = need_module("storage_core_cuda.kernels")
+cupy_api = need_module("storage_core_gpu.runtime.cupy_api")
 
-PLUGIN = Path(seam.__file__).parent
-MODULES = {"runtime": seam.Runtime, "driver": seam.Driver, "compiler": seam.Compiler}
+PACKAGES = [cupy_api, need_module("storage_core_cuda"), need_module("storage_core_rocm")]
+SOURCES = {path for package in PACKAGES for path in Path(package.__file__).parent.glob("*.py")}
+MODULES = {
+    "runtime": cupy_api.Runtime,
+    "driver": cupy_api.Driver,
+    "compiler": cupy_api.Compiler,
+    "nvrtc": cupy_api.Nvrtc,
+}
 
 
 def functions_of(protocol):
@@ -62,9 +67,9 @@ def test_function_takes_the_same_arguments_in_cupy_and_the_simulator(real, part,
 
 
 def test_classes_take_the_same_arguments_in_cupy(real):
-    assert_callable_as(seam.Stream.from_external, real.Stream.from_external)
-    assert_callable_as(seam.Module.load, real.Module.load)
-    assert_callable_as(seam.Module.get_function, real.Module.get_function)
+    assert_callable_as(cupy_api.Stream.from_external, real.Stream.from_external)
+    assert_callable_as(cupy_api.Module.load, real.Module.load)
+    assert_callable_as(cupy_api.Module.get_function, real.Module.get_function)
     assert "non_blocking" in cupy_parameters(real.Stream.__init__)
     assert real.Stream.null.__cuda_stream__() == (0, real.Stream.null.ptr) == (0, 0)
     attributes = real.runtime.PointerAttributes(1, 0, 0, 2)
@@ -72,7 +77,7 @@ def test_classes_take_the_same_arguments_in_cupy(real):
 
 
 def test_constants_have_the_same_values_in_cupy_and_the_simulator(real):
-    names = [name for name, kind in seam.Runtime.__annotations__.items() if kind == "int"]
+    names = [name for name, kind in cupy_api.Runtime.__annotations__.items() if kind == "int"]
     simulated = Simulator().runtime
     assert "memcpyHostToDevice" in names
     assert {name: getattr(simulated, name) for name in names} == {
@@ -80,7 +85,7 @@ def test_constants_have_the_same_values_in_cupy_and_the_simulator(real):
     }
 
 
-@pytest.mark.parametrize("status", [status for status in seam.Status if status])
+@pytest.mark.parametrize("status", [status for status in cupy_api.Status if status])
 def test_status_code_means_what_we_call_it(real, status):
     name = "cudaError" + status.name.title().replace("_", "")
     with pytest.raises(real.runtime.CUDARuntimeError, match=f"^{name}:") as caught:
@@ -88,28 +93,15 @@ def test_status_code_means_what_we_call_it(real, status):
     assert caught.value.status == status
 
 
-def test_plugin_reaches_cupy_only_through_what_the_seam_declares():
-    for path in set(PLUGIN.glob("*.py")) - {PLUGIN / "seam.py"}:
+def test_plugin_reaches_cupy_only_through_what_is_declared():
+    for path in SOURCES - {Path(cupy_api.__file__)}:
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import | ast.ImportFrom):
-                assert "cupy" not in ast.unparse(node), path
+                assert not re.search(r"\bcupy\b", ast.unparse(node)), path
             if isinstance(node, ast.Attribute):
                 protocol = MODULES.get(ast.unparse(node.value).rpartition(".")[2].lstrip("_"))
                 if protocol:
                     assert node.attr in [*functions_of(protocol), *protocol.__annotations__], path
-
-
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
-def test_nvrtc_compiles_every_kernel_with_no_header_and_no_warning(real, architecture):
-    nvrtc = real.nvrtc
-    program = nvrtc.createProgram(kernels.SOURCE, "kernels.cu", [], [])
-    try:
-        nvrtc.compileProgram(program, [f"-arch={architecture}"])
-        log, cubin = nvrtc.getProgramLog(program), nvrtc.getCUBIN(program)
-    finally:
-        nvrtc.destroyProgram(program)
-    assert not log
-    assert set(re.findall(rb"\.text\.(\w+)\0", cubin)) == set(map(str.encode, kernels.NAMES))
 
 
 def test_devices_command_says_in_one_line_that_there_is_no_driver(real):
