@@ -34,7 +34,7 @@ class OpenCLBackend:
     @may_run_out_of_memory
     def allocate(self, index: int, nbytes: int) -> protocols.StorageHandle:
         device = self._open(index)
-        return Handle(device, cl.Buffer(device.context, cl.mem_flags.READ_WRITE, nbytes))
+        return Handle(device, device.allocate(nbytes))
 
     @may_run_out_of_memory
     def capability(self, index: int, protocol: type) -> object:

@@ -27,10 +27,7 @@ class Handle:
 
     @may_run_out_of_memory
     def write(self, offset: int, source: memoryview, stream: Stream) -> None:
-        queue = stream.queue
-        queue.keep(
-            cl.enqueue_copy(queue.native, self.native, source, dst_offset=offset, is_blocking=False)
-        )
+        stream.queue.upload(self.native, offset, source)
 
     @may_run_out_of_memory
     def read(self, offset: int, target: memoryview, stream: Stream) -> None:

@@ -15,6 +15,19 @@ class Device:
         self.compiler = Compiler(self.context)
         self.streams = Streams(self.context)
         self.shares_host_memory = _shares_host_memory(native)
+        self._committer = None if self.shares_host_memory else cl.CommandQueue(self.context)
+
+    def allocate(self, nbytes: int) -> cl.Buffer:
+        buffer = cl.Buffer(self.context, cl.mem_flags.READ_WRITE, nbytes)
+        # A card's driver may take the memory only at first use, so use it now: a full device is
+        # then refused here, where the core can make room. The queue has no other work to wait for.
+        if self._committer is not None:
+            try:
+                cl.enqueue_fill_buffer(self._committer, buffer, b"\0", 0, 1).wait()
+            except BaseException:
+                buffer.release()
+                raise
+        return buffer
 
 
 def _shares_host_memory(device: cl.Device) -> bool:

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 
 import pyopencl as cl
@@ -30,6 +31,7 @@ class Queue:
         self._copies: deque[cl.Event] = deque()
         self._failure: str | None = None
         self._relay = ThreadPoolExecutor(1, thread_name_prefix="storage-core-opencl")
+        self._last_foreign_wait: Future[None] | None = None
 
     def keep(self, copy: cl.Event) -> None:
         """Keep the NannyEvent of a host copy, and with it the host buffer, until the copy ends.
@@ -37,6 +39,26 @@ class Queue:
         Dropping one any earlier blocks, and holds the GIL while it does.
         """
         self._copies.append(copy)
+
+    def upload(self, buffer: cl.Buffer, offset: int, source: memoryview) -> None:
+        """Queue a copy from the host.
+
+        A driver may read the source at once. So while another context may still be filling it, the
+        relay thread makes the copy when its turn comes.
+        """
+        if self._last_foreign_wait is None or self._last_foreign_wait.done():
+            self.keep(
+                cl.enqueue_copy(self.native, buffer, source, dst_offset=offset, is_blocking=False)
+            )
+            return
+        turn, sources = self.record(), [source]
+
+        def copy() -> None:
+            turn.marker.wait()
+            # Popped, so that the thread does not hold the source once the caller can go on.
+            cl.enqueue_copy(cl.CommandQueue(self.context), buffer, sources.pop(), dst_offset=offset)
+
+        self._in_turn(copy)
 
     def record(self) -> Event:
         marker = cl.enqueue_marker(self.native)
@@ -49,25 +71,27 @@ class Queue:
         if event.queue.context == self.context:
             cl.enqueue_barrier(self.native, wait_for=[event.marker])
         elif not event.done():
-            self._wait_across_contexts(event)
+            # OpenCL cannot wait for another context.
+            self._last_foreign_wait = self._in_turn(event.synchronize) or self._last_foreign_wait
 
-    def _wait_across_contexts(self, event: Event) -> None:
-        """OpenCL cannot wait for another context, so a thread does, and then opens a gate here."""
+    def _in_turn(self, step: Callable[[], None]) -> Future[None] | None:
+        """Hold later work behind a gate, which a thread opens once it has taken a blocking step."""
         gate = cl.UserEvent(self.context)
         try:
             # The thread gets the gate before the queue does. No gate is then left without an
             # opener, and the thread never waits for work that is behind one of its later gates.
-            opener = _SUBMITTING.run(self._relay.submit, self._open_after, event, gate)
+            opener = _SUBMITTING.run(self._relay.submit, self._open_after, step, gate)
         except RuntimeError:  # The interpreter is exiting, and starts no more threads.
             opener = None
         if opener is None:
-            event.synchronize()
+            step()
         else:
             cl.enqueue_barrier(self.native, wait_for=[gate])
+        return opener
 
-    def _open_after(self, event: Event, gate: cl.UserEvent) -> None:
+    def _open_after(self, step: Callable[[], None], gate: cl.UserEvent) -> None:
         try:
-            event.synchronize()
+            step()
         except Exception as error:
             self._failure = f"it waited for another device, where {error}"
         finally:

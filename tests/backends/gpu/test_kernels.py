@@ -133,8 +133,9 @@ def test_work_beyond_the_longest_launch_is_split(rig, set_plans):
 @pytest.mark.soak
 def test_kernels_count_beyond_32_bits(rig):
     count, kernels, stream = 2**32 + 2**20 + 6, rig.kernels, rig.stream
-    if rig.backend.devices()[0].max_allocation < count:
-        pytest.skip("the device has no block of more than 4 GiB")
+    device = rig.backend.devices()[0]
+    if device.max_allocation < count or "simulator" in device.name:
+        pytest.skip("needs a real device with blocks of more than 4 GiB")
     source, target = rig.empty(count), rig.empty(count)
     places = [0, 2**30 - 2, 2**31 - 2, 2**32 - 2, count - 4]
 
