@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import sys
 from pathlib import Path
 
 THREADS_VARIABLE = "STORAGE_CORE_NUM_THREADS"
@@ -27,12 +28,24 @@ def thread_count(most: int) -> int:
 
 def total_bytes() -> int | None:
     """Return the size of the machine's memory or the container's share, or None if unknown."""
-    sizes = _cgroup_limit("memory.max")
-    try:
-        sizes.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    except (ValueError, OSError):
-        return min(sizes, default=None)
+    sizes = [*_cgroup_limit("memory.max"), _physical_bytes()]
     return min((size for size in sizes if size > 0), default=None)
+
+
+def _physical_bytes() -> int:
+    """Return the size of the machine's memory, or 0 if the system does not say."""
+    if hasattr(os, "sysconf"):
+        try:
+            return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        except (ValueError, OSError):
+            return 0
+    if sys.platform == "win32":
+        import ctypes
+
+        # A MEMORYSTATUSEX begins with its own size, and has the total in its second 64 bits.
+        status = (ctypes.c_uint64 * 8)(64)
+        return status[1] if ctypes.windll.kernel32.GlobalMemoryStatusEx(status) else 0
+    return 0
 
 
 def _usable_cores() -> int:

@@ -2,6 +2,7 @@
 
 import gc
 import re
+import sys
 import weakref
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -15,7 +16,7 @@ from tests.backends.cpu.blocks import MIB, as_array
 SMAPS = Path("/proc/self/smaps")
 HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage")
 
-needs_smaps = pytest.mark.skipif(not SMAPS.exists(), reason="needs Linux's /proc")
+needs_smaps = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's /proc")
 
 
 @pytest.fixture

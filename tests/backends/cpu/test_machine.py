@@ -1,6 +1,7 @@
 """How many threads and how much memory the backend believes it has."""
 
 import os
+import sys
 
 import pytest
 
@@ -46,7 +47,9 @@ def test_a_bad_setting_is_named_in_the_error(monkeypatch, setting):
 
 
 def test_total_bytes_is_the_smaller_of_machine_and_container(backend, cgroup, monkeypatch):
-    monkeypatch.setattr(os, "sysconf", {"SC_PHYS_PAGES": 1000, "SC_PAGE_SIZE": 4096}.get)
+    monkeypatch.setattr(
+        os, "sysconf", {"SC_PHYS_PAGES": 1000, "SC_PAGE_SIZE": 4096}.get, raising=False
+    )
     for limit, total in [("max", 4_096_000), ("9000000", 4_096_000), ("8192", 8192)]:
         (cgroup / "memory.max").write_text(f"{limit}\n")
         assert backend.devices()[0].total_bytes == total
@@ -56,5 +59,14 @@ def test_total_bytes_is_none_where_the_system_does_not_say(monkeypatch):
     def sysconf(name):
         raise ValueError("unrecognized configuration name")
 
-    monkeypatch.setattr(os, "sysconf", sysconf)
+    monkeypatch.setattr(os, "sysconf", sysconf, raising=False)
     assert machine.total_bytes() is None
+
+
+def test_the_backend_starts_without_posix_calls(monkeypatch):
+    monkeypatch.delattr(os, "sysconf", raising=False)
+    monkeypatch.delattr(os, "sched_getaffinity")
+    monkeypatch.setattr(os, "cpu_count", lambda: 5)
+    assert machine.thread_count(256) == 5
+    total = machine.total_bytes()
+    assert total > 2**28 if sys.platform == "win32" else total is None

@@ -35,7 +35,7 @@ def test_kernels_stay_in_bounds_at_odd_sizes_and_alignments(native, tmp_path):
     files = [DRIVER, *(file for file in SOURCES.glob("*/*.c") if file.parent.name != "python")]
     with ThreadPoolExecutor() as executor:
         list(executor.map(lambda file: build("-c", file), files))
-    build(*tmp_path.glob("*.o"), "-o", "exercise")
+    build(*tmp_path.glob("*.o"), "-lm", "-o", "exercise")
 
     result = run(tmp_path / "exercise", folder=tmp_path)
     assert result.returncode == 0, result.stderr

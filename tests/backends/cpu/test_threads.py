@@ -1,8 +1,10 @@
 """The thread pool, under concurrent callers and across fork."""
 
-import os
+import sys
+import sysconfig
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -12,7 +14,7 @@ from tests.support.processes import run_python
 
 pytestmark = pytest.mark.usefixtures("native")
 
-needs_proc = pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="needs Linux's /proc")
+needs_proc = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's /proc")
 
 PRELUDE = """
 import os, signal, sys, threading, time
@@ -94,6 +96,40 @@ def test_idle_workers_sleep_and_a_job_wakes_them():
         counts = {worker: sleeps(worker) for worker in workers}
         threads_started_by_copy(MIB)
         assert counts and all(sleeps(worker) > count for worker, count in counts.items())
+    """)
+
+
+def test_a_block_freed_during_jobs_and_views_goes_back_exactly_once(backend, native, fill):
+    def use(block):
+        with suppress(BufferError):
+            for _ in range(200):
+                fill(block, 0, 40_000, b"x", None)
+                block.native.release()
+
+    with ThreadPoolExecutor(4) as executor:
+        for turn in range(50):
+            owner = bytearray(40_000)
+            block = native.adopt(owner, len(owner))
+            works = [use, use, use, native.Block.free, native.Block.free]
+            for future in [executor.submit(work, block) for work in works[turn % 3 :]]:
+                future.result()
+            owner.clear()  # A bytearray refuses this while it is still lent.
+
+
+@pytest.mark.skipif(not sysconfig.get_config_var("Py_GIL_DISABLED"), reason="there is a GIL")
+def test_importing_leaves_the_gil_off():
+    run("assert not sys._is_gil_enabled()")
+
+
+@needs_proc
+def test_workers_keep_every_core_that_the_process_may_use():
+    run("""
+        for _ in range(20):
+            threads_started_by_copy(MIB)
+            time.sleep(0.002)
+        workers = [int(worker) for worker in os.listdir("/proc/self/task")]
+        while any(os.sched_getaffinity(worker) != os.sched_getaffinity(0) for worker in workers):
+            time.sleep(0.01)
     """)
 
 

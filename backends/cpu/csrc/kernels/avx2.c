@@ -7,8 +7,6 @@
 #include "kernels/avx2_lanes.h"
 
 #ifdef _MSC_VER
-#include <intrin.h>
-
 #ifdef __clang__
 __attribute__((target("xsave")))
 #endif

@@ -69,6 +69,7 @@
     X(F32, E8M0, store_8, f32_to_e8m0(load_32(p)))                                                 \
     X(F16, F32, store_32, load_f16(p))                                                             \
     X(F16, BF16, store_16, f32_to_bf16(load_f16(p)))                                               \
+    X(BF16, I8, store_8, f32_to_i32(load_bf16(p)))                                                 \
     X(BF16, F32, store_32, load_bf16(p))                                                           \
     X(BF16, F16, store_f16, load_bf16(p))                                                          \
     X(E8M0, F32, store_32, e8m0_to_f32(load_u8(p)))                                                \

@@ -7,8 +7,10 @@
 
 #include "python/native.h"
 
-/* Before 3.13 and in the limited API there is always a GIL, which does the same. */
-#ifndef Py_BEGIN_CRITICAL_SECTION
+/* Where there is a GIL, it does the same, and the limited API has no critical sections. */
+#ifndef Py_GIL_DISABLED
+#undef Py_BEGIN_CRITICAL_SECTION
+#undef Py_END_CRITICAL_SECTION
 #define Py_BEGIN_CRITICAL_SECTION(object) {
 #define Py_END_CRITICAL_SECTION() }
 #endif

@@ -77,5 +77,9 @@ PyMODINIT_FUNC PyInit__native(void) {
     if (module && (add_block_type(module) < 0 || add_dtypes(module) < 0 ||
                    PyModule_AddIntConstant(module, "MAX_THREADS", POOL_MAX_THREADS) < 0))
         Py_CLEAR(module);
+#ifdef Py_GIL_DISABLED
+    if (module && PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED) < 0)
+        Py_CLEAR(module);
+#endif
     return module;
 }

@@ -5,6 +5,10 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#ifdef _MSC_VER
+#include <intrin.h>
+#endif
+
 #if defined(__x86_64__) || (defined(_M_X64) && !defined(_M_ARM64EC))
 #define X86_64
 #elif (defined(__aarch64__) && !defined(__AARCH64EB__)) || defined(_M_ARM64)
@@ -19,7 +23,6 @@
 #else
 #define INLINE static __forceinline
 #define UNROLL(times)
-#include <intrin.h>
 #ifdef X86_64
 #define PREFETCH(address) _mm_prefetch(address, _MM_HINT_T0)
 #else
@@ -32,6 +35,19 @@
 /* Asks the cache for the line `distance` bytes on, which may lie outside any allocation. */
 INLINE void prefetch(const char *address, ptrdiff_t distance) {
     PREFETCH((const char *)((uintptr_t)address + (uintptr_t)distance));
+}
+
+/* Tells the processor that this is a turn of a loop that waits. */
+INLINE void relax(void) {
+#if defined(X86_64) && defined(_MSC_VER)
+    _mm_pause();
+#elif defined(X86_64)
+    __builtin_ia32_pause();
+#elif defined(AARCH64) && defined(_MSC_VER)
+    __yield();
+#elif defined(AARCH64)
+    __asm__ volatile("yield");
+#endif
 }
 
 INLINE size_t smaller(size_t a, size_t b) {

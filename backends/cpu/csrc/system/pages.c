@@ -2,10 +2,23 @@
 
 #include <stdint.h>
 #include <stdlib.h>
-#include <sys/mman.h>
-#include <unistd.h>
 
 enum { ALIGNMENT = 64, HUGE_PAGE = 2 << 20 };
+
+#ifdef _WIN32
+#include <malloc.h>
+
+/* The heap takes large blocks straight from the system. Large pages would need a privilege. */
+char *pages_allocate(size_t nbytes) {
+    return _aligned_malloc(nbytes ? nbytes : 1, ALIGNMENT);
+}
+
+void pages_free(char *start, size_t nbytes) {
+    _aligned_free(start);
+}
+#else
+#include <sys/mman.h>
+#include <unistd.h>
 
 /* Only a range that starts on a huge page's boundary can use one, so map extra and trim it. */
 static char *map_huge(size_t nbytes) {
@@ -40,3 +53,4 @@ void pages_free(char *start, size_t nbytes) {
     else
         free(start);
 }
+#endif

@@ -1,4 +1,4 @@
-/* Takes memory from the system: always 64-byte aligned, and on huge pages when it is large. */
+/* Takes memory from the system: always 64-byte aligned, and on Linux's huge pages if large. */
 #pragma once
 
 #include <stddef.h>

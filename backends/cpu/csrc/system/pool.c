@@ -1,14 +1,8 @@
 #include "system/pool.h"
 
-#include "system/compiler.h"
-
-#include <pthread.h>
-#include <sched.h>
-#include <signal.h>
 #include <stdatomic.h>
-#include <stdbool.h>
-#include <stdint.h>
-#include <time.h>
+
+#include "system/threads.h"
 
 enum {
     BYTES_PER_THREAD = POOL_SHARES_FROM / 2,
@@ -31,14 +25,15 @@ typedef struct {
 typedef enum { IDLE, OFFERED, WORKING } State;
 
 typedef struct {
-    _Alignas(128) _Atomic State state;
+    _Alignas(128) atomic_int state;
     atomic_int sleepers;
-    pthread_mutex_t mutex;
-    pthread_cond_t changed;
+    Monitor monitor;
+    Routine routine;
 } Worker;
 
 static struct {
     atomic_size_t threads;
+    atomic_int callers_core;
     atomic_bool taken; /* Whoever sets this owns the fields below. */
     size_t started;
     _Alignas(128) Task *task;
@@ -49,57 +44,53 @@ static struct {
     Worker workers[POOL_MAX_THREADS - 1];
 } pool;
 
-static int64_t nanoseconds(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
-}
-
-static void relax(void) {
-#if defined(__x86_64__) || defined(__i386__)
-    __builtin_ia32_pause();
-#elif defined(__aarch64__)
-    __asm__ volatile("yield");
-#endif
-}
-
 static bool spin_until(Worker *worker, State wanted) {
-    int64_t deadline = nanoseconds() + SPIN_NANOSECONDS;
+    int64_t deadline = monotonic_nanoseconds() + SPIN_NANOSECONDS;
     do {
         for (int turn = 0; turn < 256; turn++) {
-            if (worker->state == wanted)
+            if (worker->state == (int)wanted)
                 return true;
             relax();
         }
-        sched_yield(); /* The thread that we wait for may need this very core. */
-    } while (nanoseconds() < deadline);
+        thread_yield(); /* The thread that we wait for may need this very core. */
+    } while (monotonic_nanoseconds() < deadline);
     return false;
+}
+
+/* Linux may start or wake a thread on the core of the one that asked, even while others are
+ * idle, and takes milliseconds to part them. Until then a worker would be no help at all. */
+static void avoid_callers_core(void) {
+    int core = thread_core();
+    if (core >= 0 && core == pool.callers_core)
+        thread_leave_core(core);
 }
 
 /* A worker that wakes too late for an offer spins again, and so is in time for the next. */
 static void wait_until(Worker *worker, State wanted) {
     while (!spin_until(worker, wanted)) {
-        pthread_mutex_lock(&worker->mutex);
+        monitor_lock(&worker->monitor);
         worker->sleepers++;
-        if (worker->state != wanted)
-            pthread_cond_wait(&worker->changed, &worker->mutex);
+        if (worker->state != (int)wanted)
+            monitor_sleep(&worker->monitor);
         worker->sleepers--;
-        pthread_mutex_unlock(&worker->mutex);
+        monitor_unlock(&worker->monitor);
+        if (wanted == OFFERED)
+            avoid_callers_core();
     }
 }
 
 static void announce(Worker *worker, State state) {
     worker->state = state;
     if (worker->sleepers) {
-        /* Once the mutex has been ours, a sleeper that missed the new state is really waiting. */
-        pthread_mutex_lock(&worker->mutex);
-        pthread_mutex_unlock(&worker->mutex);
-        pthread_cond_broadcast(&worker->changed);
+        /* Once the lock has been ours, a sleeper that missed the new state is really waiting. */
+        monitor_lock(&worker->monitor);
+        monitor_unlock(&worker->monitor);
+        monitor_wake_all(&worker->monitor);
     }
 }
 
 static bool claim_offer(Worker *worker, State next) {
-    State offered = OFFERED;
+    int offered = OFFERED;
     return atomic_compare_exchange_strong(&worker->state, &offered, next);
 }
 
@@ -114,8 +105,9 @@ static void drain(size_t own) {
     }
 }
 
-static void *serve(void *argument) {
+static void serve(void *argument) {
     Worker *worker = argument;
+    avoid_callers_core();
     for (;;) {
         wait_until(worker, OFFERED);
         if (claim_offer(worker, WORKING)) {
@@ -123,24 +115,14 @@ static void *serve(void *argument) {
             announce(worker, IDLE);
         }
     }
-    return NULL;
 }
 
 static bool start_worker(Worker *worker) {
-    *worker = (Worker){.mutex = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER};
-
-    /* Signals belong to the program's own threads, but a worker's fault must still be reported. */
-    sigset_t blocked, previous;
-    sigfillset(&blocked);
-    sigdelset(&blocked, SIGSEGV);
-    sigdelset(&blocked, SIGBUS);
-    pthread_sigmask(SIG_SETMASK, &blocked, &previous);
-    pthread_t thread;
-    bool started = pthread_create(&thread, NULL, serve, worker) == 0;
-    pthread_sigmask(SIG_SETMASK, &previous, NULL);
-    if (started)
-        pthread_detach(thread);
-    return started;
+    worker->state = IDLE;
+    worker->sleepers = 0;
+    monitor_reset(&worker->monitor);
+    worker->routine = (Routine){serve, worker};
+    return thread_start(&worker->routine);
 }
 
 /* Returns how many workers there are to use: fewer than wanted if the system has no more. */
@@ -175,6 +157,7 @@ void pool_run(Task *task, const void *job, size_t count, size_t unit_bytes) {
         task(job, 0, count);
         return;
     }
+    pool.callers_core = thread_core();
     size_t workers = hire(threads - 1);
     pool.task = task;
     pool.job = job;
@@ -189,16 +172,13 @@ void pool_run(Task *task, const void *job, size_t count, size_t unit_bytes) {
     pool.taken = false;
 }
 
-void pool_set_threads(size_t count) {
-    pool.threads = count;
-}
-
 /* A forked child has neither the workers nor the caller whose job they were doing. */
 static void forget_threads(void) {
     pool.started = 0;
     pool.taken = false;
 }
 
-__attribute__((constructor)) static void watch_for_forks(void) {
-    pthread_atfork(NULL, NULL, forget_threads);
+void pool_set_threads(size_t count) {
+    if (atomic_exchange(&pool.threads, count) == 0)
+        after_fork(forget_threads);
 }
