@@ -121,18 +121,6 @@ def test_importing_leaves_the_gil_off():
     run("assert not sys._is_gil_enabled()")
 
 
-@needs_proc
-def test_workers_keep_every_core_that_the_process_may_use():
-    run("""
-        for _ in range(20):
-            threads_started_by_copy(MIB)
-            time.sleep(0.002)
-        workers = [int(worker) for worker in os.listdir("/proc/self/task")]
-        while any(os.sched_getaffinity(worker) != os.sched_getaffinity(0) for worker in workers):
-            time.sleep(0.01)
-    """)
-
-
 def test_a_large_job_releases_the_gil():
     run("""
         # The copying thread is never preempted, so only its jobs can let this one run again.

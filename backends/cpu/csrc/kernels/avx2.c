@@ -12,6 +12,7 @@ __attribute__((target("xsave")))
 #endif
 static bool supported(void) {
     enum { OSXSAVE = 1 << 27, F16C = 1 << 29, AVX2 = 1 << 5, SAVES_YMM = 6 };
+
     int basic[4], extended[4];
     __cpuid(basic, 1);
     __cpuidex(extended, 7, 0);
@@ -42,6 +43,7 @@ SIMD static void stream_bytes(char *target, const char *source, size_t nbytes) {
 /* Given more than the second-level cache holds, glibc's memcpy changes to a slower method. */
 static void copy(char *target, const char *source, size_t nbytes, bool stream) {
     enum { PIECE = 128 << 10 };
+
     if (stream)
         stream_bytes(target, source, nbytes);
     else

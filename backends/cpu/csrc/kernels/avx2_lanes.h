@@ -12,7 +12,9 @@
 #endif
 
 enum { LANES = 8, VECTOR = 32 };
+
 typedef __m256i Words;
+
 typedef struct {
     __m256i first, second;
 } Longs;
@@ -20,27 +22,35 @@ typedef struct {
 SIMD INLINE __m128i load_quarter(const char *source) {
     return _mm_loadl_epi64((const void *)source);
 }
+
 SIMD INLINE __m128i load_half(const char *source) {
     return _mm_loadu_si128((const void *)source);
 }
+
 SIMD INLINE Words load_32(const char *source) {
     return _mm256_loadu_si256((const void *)source);
 }
+
 SIMD INLINE Words load_i8(const char *source) {
     return _mm256_cvtepi8_epi32(load_quarter(source));
 }
+
 SIMD INLINE Words load_u8(const char *source) {
     return _mm256_cvtepu8_epi32(load_quarter(source));
 }
+
 SIMD INLINE Words load_i16(const char *source) {
     return _mm256_cvtepi16_epi32(load_half(source));
 }
+
 SIMD INLINE Words load_u16(const char *source) {
     return _mm256_cvtepu16_epi32(load_half(source));
 }
+
 SIMD INLINE Words load_f16(const char *source) {
     return _mm256_castps_si256(_mm256_cvtph_ps(load_half(source)));
 }
+
 SIMD INLINE Longs load_64(const char *source) {
     return (Longs){load_32(source), load_32(source + VECTOR)};
 }
@@ -48,33 +58,43 @@ SIMD INLINE Longs load_64(const char *source) {
 SIMD INLINE Words words(uint32_t value) {
     return _mm256_set1_epi32((int)value);
 }
+
 SIMD INLINE Words add(Words a, Words b) {
     return _mm256_add_epi32(a, b);
 }
+
 SIMD INLINE Words both(Words a, Words b) {
     return _mm256_and_si256(a, b);
 }
+
 SIMD INLINE Words either(Words a, Words b) {
     return _mm256_or_si256(a, b);
 }
+
 SIMD INLINE Words shift_left(Words a, int bits) {
     return _mm256_slli_epi32(a, bits);
 }
+
 SIMD INLINE Words shift_right(Words a, int bits) {
     return _mm256_srli_epi32(a, bits);
 }
+
 SIMD INLINE Words equal(Words a, Words b) {
     return _mm256_cmpeq_epi32(a, b);
 }
+
 SIMD INLINE Words greater(Words a, Words b) {
     return _mm256_cmpgt_epi32(a, b);
 }
+
 SIMD INLINE Words unsigned_min(Words a, Words b) {
     return _mm256_min_epu32(a, b);
 }
+
 SIMD INLINE Words unsigned_max(Words a, Words b) {
     return _mm256_max_epu32(a, b);
 }
+
 SIMD INLINE Words choose(Words mask, Words yes, Words no) {
     return _mm256_blendv_epi8(no, yes, mask);
 }
@@ -87,27 +107,35 @@ SIMD INLINE Words choose(Words mask, Words yes, Words no) {
 SIMD INLINE __m256i repeat_64(uint64_t value) {
     return _mm256_set1_epi64x((int64_t)value);
 }
+
 SIMD INLINE Longs longs(uint64_t value) {
     return (Longs){repeat_64(value), repeat_64(value)};
 }
+
 SIMD INLINE Longs add_64(Longs a, Longs b) {
     return PAIRWISE(_mm256_add_epi64, a, b);
 }
+
 SIMD INLINE Longs both_64(Longs a, Longs b) {
     return PAIRWISE(both, a, b);
 }
+
 SIMD INLINE Longs either_64(Longs a, Longs b) {
     return PAIRWISE(either, a, b);
 }
+
 SIMD INLINE Longs equal_64(Longs a, Longs b) {
     return PAIRWISE(_mm256_cmpeq_epi64, a, b);
 }
+
 SIMD INLINE Longs shift_left_64(Longs a, int bits) {
     return (Longs){_mm256_slli_epi64(a.first, bits), _mm256_slli_epi64(a.second, bits)};
 }
+
 SIMD INLINE Longs shift_right_64(Longs a, int bits) {
     return (Longs){_mm256_srli_epi64(a.first, bits), _mm256_srli_epi64(a.second, bits)};
 }
+
 SIMD INLINE Longs choose_64(Longs mask, Longs yes, Longs no) {
     return (Longs){choose(mask.first, yes.first, no.first),
                    choose(mask.second, yes.second, no.second)};
@@ -116,12 +144,15 @@ SIMD INLINE Longs choose_64(Longs mask, Longs yes, Longs no) {
 SIMD INLINE __m256 as_floats(__m256i a) {
     return _mm256_castsi256_ps(a);
 }
+
 SIMD INLINE __m256d as_doubles(__m256i a) {
     return _mm256_castsi256_pd(a);
 }
+
 SIMD INLINE __m128i first_half(__m256i a) {
     return _mm256_castsi256_si128(a);
 }
+
 SIMD INLINE __m128i second_half(__m256i a) {
     return _mm256_extracti128_si256(a, 1);
 }
@@ -147,12 +178,15 @@ SIMD INLINE Words low_words(Longs a) {
 SIMD INLINE __m256i four_i32_to_f64(__m128i a) {
     return _mm256_castpd_si256(_mm256_cvtepi32_pd(a));
 }
+
 SIMD INLINE __m256i four_f32_to_f64(__m128i a) {
     return _mm256_castpd_si256(_mm256_cvtps_pd(_mm_castsi128_ps(a)));
 }
+
 SIMD INLINE __m128i four_f64_to_f32(__m256i a) {
     return _mm_castps_si128(_mm256_cvtpd_ps(as_doubles(a)));
 }
+
 SIMD INLINE __m128i four_f64_to_i32(__m256i a) {
     return _mm256_cvttpd_epi32(as_doubles(a));
 }
@@ -182,36 +216,47 @@ SIMD INLINE __m256i four_f64_to_i64(__m256i a) {
 SIMD INLINE Longs sign_extend(Words a) {
     return WIDEN(_mm256_cvtepi32_epi64, a);
 }
+
 SIMD INLINE Longs zero_extend(Words a) {
     return WIDEN(_mm256_cvtepu32_epi64, a);
 }
+
 SIMD INLINE Words add_f32(Words a, Words b) {
     return _mm256_castps_si256(_mm256_add_ps(as_floats(a), as_floats(b)));
 }
+
 SIMD INLINE Words i32_to_f32(Words a) {
     return _mm256_castps_si256(_mm256_cvtepi32_ps(a));
 }
+
 SIMD INLINE Longs i32_to_f64(Words a) {
     return WIDEN(four_i32_to_f64, a);
 }
+
 SIMD INLINE Longs i64_to_f64(Longs a) {
     return (Longs){four_64_to_f64(a.first, 1u << 31), four_64_to_f64(a.second, 1u << 31)};
 }
+
 SIMD INLINE Longs u64_to_f64(Longs a) {
     return (Longs){four_64_to_f64(a.first, 0), four_64_to_f64(a.second, 0)};
 }
+
 SIMD INLINE Longs f32_to_f64(Words a) {
     return WIDEN(four_f32_to_f64, a);
 }
+
 SIMD INLINE Words f64_to_f32(Longs a) {
     return NARROW(four_f64_to_f32, a);
 }
+
 SIMD INLINE Words f32_to_i32(Words a) {
     return _mm256_cvttps_epi32(as_floats(a));
 }
+
 SIMD INLINE Words f64_to_i32(Longs a) {
     return NARROW(four_f64_to_i32, a);
 }
+
 SIMD INLINE Longs f64_to_i64(Longs a) {
     return (Longs){four_f64_to_i64(a.first), four_f64_to_i64(a.second)};
 }
@@ -232,6 +277,7 @@ SIMD INLINE void store_line(char *target, __m256i first, __m256i second, bool st
 SIMD INLINE __m256i pack_low_bits(Words a, Words b, uint32_t mask) {
     return _mm256_packus_epi32(both(a, words(mask)), both(b, words(mask)));
 }
+
 SIMD INLINE __m256i pack_f16(Words a, Words b) {
     return _mm256_set_m128i(_mm256_cvtps_ph(as_floats(b), _MM_FROUND_TO_NEAREST_INT),
                             _mm256_cvtps_ph(as_floats(a), _MM_FROUND_TO_NEAREST_INT));

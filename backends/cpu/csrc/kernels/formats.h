@@ -9,12 +9,15 @@ enum { F32_MAGNITUDE = 0x7fffffff, F32_MANTISSA_BITS = 23, F32_BIAS = 127 };
 SIMD INLINE Words to_bool(Words x) {
     return unsigned_min(x, words(1));
 }
+
 SIMD INLINE Words to_bool_64(Longs x) {
     return add(low_words(equal_64(x, longs(0))), words(1));
 }
+
 SIMD INLINE Words magnitude_of(Words x) {
     return both(x, words(F32_MAGNITUDE));
 }
+
 SIMD INLINE Words is_nan(Words x) {
     return greater(magnitude_of(x), words(F32_INFINITY));
 }

@@ -24,6 +24,7 @@ INLINE void zip(Vector *out, Vector a, Vector b, size_t size) {
 INLINE Vector load_squares(const char *source, ptrdiff_t square_stride) {
     return load(source);
 }
+
 INLINE void store_squares(char *target, Vector vector) {
     store(target, vector);
 }

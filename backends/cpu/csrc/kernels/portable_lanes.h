@@ -13,6 +13,7 @@
 #define SIMD
 
 enum { LANES = 1 };
+
 typedef uint32_t Words;
 typedef uint64_t Longs;
 
@@ -51,33 +52,43 @@ DEFINE_STORE(store_f16, Words, uint16_t, f32_to_f16)
 INLINE Words words(uint32_t value) {
     return value;
 }
+
 INLINE Words add(Words a, Words b) {
     return a + b;
 }
+
 INLINE Words both(Words a, Words b) {
     return a & b;
 }
+
 INLINE Words either(Words a, Words b) {
     return a | b;
 }
+
 INLINE Words shift_left(Words a, int bits) {
     return a << bits;
 }
+
 INLINE Words shift_right(Words a, int bits) {
     return a >> bits;
 }
+
 INLINE Words equal(Words a, Words b) {
     return a == b ? UINT32_MAX : 0;
 }
+
 INLINE Words greater(Words a, Words b) {
     return (int32_t)a > (int32_t)b ? UINT32_MAX : 0;
 }
+
 INLINE Words unsigned_min(Words a, Words b) {
     return a < b ? a : b;
 }
+
 INLINE Words unsigned_max(Words a, Words b) {
     return a > b ? a : b;
 }
+
 INLINE Words choose(Words mask, Words yes, Words no) {
     return (mask & yes) | (~mask & no);
 }
@@ -85,24 +96,31 @@ INLINE Words choose(Words mask, Words yes, Words no) {
 INLINE Longs longs(uint64_t value) {
     return value;
 }
+
 INLINE Longs add_64(Longs a, Longs b) {
     return a + b;
 }
+
 INLINE Longs both_64(Longs a, Longs b) {
     return a & b;
 }
+
 INLINE Longs either_64(Longs a, Longs b) {
     return a | b;
 }
+
 INLINE Longs shift_left_64(Longs a, int bits) {
     return a << bits;
 }
+
 INLINE Longs shift_right_64(Longs a, int bits) {
     return a >> bits;
 }
+
 INLINE Longs equal_64(Longs a, Longs b) {
     return a == b ? UINT64_MAX : 0;
 }
+
 INLINE Longs choose_64(Longs mask, Longs yes, Longs no) {
     return (mask & yes) | (~mask & no);
 }
@@ -110,9 +128,11 @@ INLINE Longs choose_64(Longs mask, Longs yes, Longs no) {
 INLINE Words low_words(Longs a) {
     return (Words)a;
 }
+
 INLINE Longs sign_extend(Words a) {
     return (Longs)(int32_t)a;
 }
+
 INLINE Longs zero_extend(Words a) {
     return a;
 }
@@ -121,6 +141,7 @@ typedef union {
     Words bits;
     float value;
 } Float;
+
 typedef union {
     Longs bits;
     double value;
@@ -129,12 +150,15 @@ typedef union {
 INLINE float as_float(Words a) {
     return (Float){a}.value;
 }
+
 INLINE double as_double(Longs a) {
     return (Double){a}.value;
 }
+
 INLINE Words float_bits(float a) {
     return (Float){.value = a}.bits;
 }
+
 INLINE Longs double_bits(double a) {
     return (Double){.value = a}.bits;
 }
@@ -143,21 +167,27 @@ INLINE Longs double_bits(double a) {
 INLINE Words add_f32(Words a, Words b) {
     return float_bits(as_float(a) + as_float(b));
 }
+
 INLINE Words i32_to_f32(Words a) {
     return float_bits((float)(int32_t)a);
 }
+
 INLINE Longs i32_to_f64(Words a) {
     return double_bits((int32_t)a);
 }
+
 INLINE Longs i64_to_f64(Longs a) {
     return double_bits((double)(int64_t)a);
 }
+
 INLINE Longs u64_to_f64(Longs a) {
     return double_bits((double)a);
 }
+
 INLINE Longs f32_to_f64(Words a) {
     return double_bits(as_float(a));
 }
+
 INLINE Words f64_to_f32(Longs a) {
     return float_bits((float)as_double(a));
 }
@@ -166,9 +196,11 @@ INLINE Words f64_to_f32(Longs a) {
 INLINE Words f32_to_i32(Words a) {
     return (Words)(fabsf(as_float(a)) < 0x1p31f ? (int32_t)as_float(a) : INT32_MIN);
 }
+
 INLINE Words f64_to_i32(Longs a) {
     return (Words)(fabs(as_double(a)) < 0x1p31 ? (int32_t)as_double(a) : INT32_MIN);
 }
+
 INLINE Longs f64_to_i64(Longs a) {
     return (Longs)(fabs(as_double(a)) < 0x1p63 ? (int64_t)as_double(a) : INT64_MIN);
 }

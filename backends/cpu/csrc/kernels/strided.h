@@ -51,6 +51,7 @@ INLINE void interleave(char *restrict target, const char *restrict source, ptrdi
 /* Copies contiguous rows of `width` to twice `width` bytes, as two moves that may overlap. */
 INLINE void move_row_ends(Tile tile, size_t width) {
     enum { ROWS_AHEAD = 64 };
+
     size_t last = tile.columns * tile.itemsize - width;
     for (size_t row = 0; row < tile.rows; row++) {
         char *target = tile.target + row * tile.pitch;

@@ -33,7 +33,6 @@ typedef struct {
 
 static struct {
     atomic_size_t threads;
-    atomic_int callers_core;
     atomic_bool taken; /* Whoever sets this owns the fields below. */
     size_t started;
     _Alignas(128) Task *task;
@@ -57,14 +56,6 @@ static bool spin_until(Worker *worker, State wanted) {
     return false;
 }
 
-/* Linux may start or wake a thread on the core of the one that asked, even while others are
- * idle, and takes milliseconds to part them. Until then a worker would be no help at all. */
-static void avoid_callers_core(void) {
-    int core = thread_core();
-    if (core >= 0 && core == pool.callers_core)
-        thread_leave_core(core);
-}
-
 /* A worker that wakes too late for an offer spins again, and so is in time for the next. */
 static void wait_until(Worker *worker, State wanted) {
     while (!spin_until(worker, wanted)) {
@@ -74,8 +65,6 @@ static void wait_until(Worker *worker, State wanted) {
             monitor_sleep(&worker->monitor);
         worker->sleepers--;
         monitor_unlock(&worker->monitor);
-        if (wanted == OFFERED)
-            avoid_callers_core();
     }
 }
 
@@ -107,7 +96,6 @@ static void drain(size_t own) {
 
 static void serve(void *argument) {
     Worker *worker = argument;
-    avoid_callers_core();
     for (;;) {
         wait_until(worker, OFFERED);
         if (claim_offer(worker, WORKING)) {
@@ -157,7 +145,6 @@ void pool_run(Task *task, const void *job, size_t count, size_t unit_bytes) {
         task(job, 0, count);
         return;
     }
-    pool.callers_core = thread_core();
     size_t workers = hire(threads - 1);
     pool.task = task;
     pool.job = job;

@@ -34,12 +34,6 @@ bool thread_start(Routine *routine);
 /* Lets another thread have this core. */
 void thread_yield(void);
 
-/* Returns the core that this thread is on, or -1 where a thread need not or cannot leave it. */
-int thread_core(void);
-
-/* Moves this thread from `core` to any other that it may use, without pinning it there. */
-void thread_leave_core(int core);
-
 /* Has the child call `function` after every fork. */
 void after_fork(void (*function)(void));
 

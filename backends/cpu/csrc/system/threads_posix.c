@@ -1,5 +1,4 @@
 #ifndef _WIN32
-#define _GNU_SOURCE
 #include "system/threads.h"
 
 #include <sched.h>
@@ -9,15 +8,19 @@
 void monitor_reset(Monitor *monitor) {
     *monitor = (Monitor){PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER};
 }
+
 void monitor_lock(Monitor *monitor) {
     pthread_mutex_lock(&monitor->lock);
 }
+
 void monitor_unlock(Monitor *monitor) {
     pthread_mutex_unlock(&monitor->lock);
 }
+
 void monitor_sleep(Monitor *monitor) {
     pthread_cond_wait(&monitor->condition, &monitor->lock);
 }
+
 void monitor_wake_all(Monitor *monitor) {
     pthread_cond_broadcast(&monitor->condition);
 }
@@ -46,28 +49,6 @@ bool thread_start(Routine *routine) {
 void thread_yield(void) {
     sched_yield();
 }
-
-#ifdef __linux__
-int thread_core(void) {
-    return sched_getcpu();
-}
-
-void thread_leave_core(int core) {
-    cpu_set_t allowed, others;
-    if (sched_getaffinity(0, sizeof allowed, &allowed) < 0)
-        return;
-    others = allowed;
-    CPU_CLR(core, &others);
-    if (CPU_COUNT(&others) && sched_setaffinity(0, sizeof others, &others) == 0)
-        sched_setaffinity(0, sizeof allowed, &allowed);
-}
-#else
-int thread_core(void) {
-    return -1;
-}
-void thread_leave_core(int core) {
-}
-#endif
 
 void after_fork(void (*function)(void)) {
     pthread_atfork(NULL, NULL, function);

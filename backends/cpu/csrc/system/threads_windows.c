@@ -15,13 +15,16 @@ void monitor_reset(Monitor *monitor) {
 void monitor_lock(Monitor *monitor) {
     AcquireSRWLockExclusive((SRWLOCK *)&monitor->lock);
 }
+
 void monitor_unlock(Monitor *monitor) {
     ReleaseSRWLockExclusive((SRWLOCK *)&monitor->lock);
 }
+
 void monitor_sleep(Monitor *monitor) {
     SleepConditionVariableSRW((CONDITION_VARIABLE *)&monitor->condition, (SRWLOCK *)&monitor->lock,
                               INFINITE, 0);
 }
+
 void monitor_wake_all(Monitor *monitor) {
     WakeAllConditionVariable((CONDITION_VARIABLE *)&monitor->condition);
 }
@@ -42,11 +45,7 @@ bool thread_start(Routine *routine) {
 void thread_yield(void) {
     SwitchToThread();
 }
-int thread_core(void) {
-    return -1;
-}
-void thread_leave_core(int core) {
-}
+
 void after_fork(void (*function)(void)) {
 }
 
