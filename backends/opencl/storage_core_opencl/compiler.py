@@ -4,6 +4,7 @@ A driver can list a device and copy to it, yet build no kernel: PoCL does so on 
 newer than its LLVM.
 """
 
+import gc
 import itertools
 import warnings
 from typing import cast
@@ -43,6 +44,8 @@ class Compiler:
                 if error.code not in _BUILD_FAILURES or self.problem() is None:
                     raise
         if next(self._refusals) == 0:
+            # PyOpenCL's errors are reference cycles, which would keep our callers' storages alive.
+            gc.collect()
             name = self._context.devices[0].name.strip()
             warnings.warn(f"OpenCL device {name!r}: {self._problem}", RuntimeWarning, stacklevel=1)
         return None

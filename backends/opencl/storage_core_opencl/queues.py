@@ -6,7 +6,6 @@ an error that was reported only once could miss the thread whose data it spoiled
 
 from __future__ import annotations
 
-import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -17,6 +16,7 @@ import pyopencl as cl
 from storage_core_opencl.reentry import Section
 
 _COMPLETE = cl.command_execution_status.COMPLETE  # Pending states are above it, errors below.
+_FEW_COPIES = 16
 _SUBMITTING = Section()  # All executors share a lock.
 
 
@@ -27,7 +27,6 @@ class Queue:
         # A reference of our own still works after the user's `with queue:` block has ended.
         self.native = cl.CommandQueue.from_int_ptr(native.int_ptr)
         self.context = native.context
-        self._lock = threading.RLock()
         self._copies: deque[cl.Event] = deque()
         self._failure: str | None = None
         self._relay = ThreadPoolExecutor(1, thread_name_prefix="storage-core-opencl")
@@ -39,6 +38,8 @@ class Queue:
         Dropping one any earlier blocks, and holds the GIL while it does.
         """
         self._copies.append(copy)
+        if len(self._copies) > _FEW_COPIES:  # The program may never wait for any of them.
+            self._drop_ended_copies()
 
     def upload(self, buffer: cl.Buffer, offset: int, source: memoryview) -> None:
         """Queue a copy from the host.
@@ -101,17 +102,17 @@ class Queue:
         """Say whether `marker` has ended, well or not. If so, let go of the copies before it."""
         if not self._has_ended(marker):
             return False
-        ended = []  # Dropped outside the lock, since a host buffer may have any finalizer.
-        with self._lock:
-            while self._copies:
-                # A signal handler may come through here between two lines, and take the copy.
-                with suppress(IndexError, ValueError):
-                    copy = self._copies[0]
-                    if not self._has_ended(copy):
-                        break
-                    ended.append(copy)
-                    self._copies.remove(copy)
+        self._drop_ended_copies()
         return True
+
+    def _drop_ended_copies(self) -> None:
+        # No lock: a signal handler may wait for the relay thread, which comes through here too.
+        while self._copies:
+            with suppress(IndexError, ValueError):  # Another caller has taken the copy.
+                copy = self._copies[0]
+                if not self._has_ended(copy):
+                    break
+                self._copies.remove(copy)
 
     def _has_ended(self, command: cl.Event) -> bool:
         status = command.command_execution_status

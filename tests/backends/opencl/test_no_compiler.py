@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import storage_core as sc
-from storage_core.cli import main
+from storage_core._cli import main
 from tests.support.parts import missing, need_kernels, need_module
 from tests.support.processes import run_python
 
@@ -53,6 +53,17 @@ def test_it_warns_once_and_gives_the_same_bits(fresh, spoil):
         assert tensor.to(dtype="bfloat16").tobytes() == VALUES.astype("bfloat16").tobytes()
         assert tensor.T.contiguous().storage.tobytes() == VALUES.T.tobytes()
     assert builds == []
+
+
+def test_the_failed_build_keeps_no_storage_alive(fresh, spoil):
+    spoil(lambda source: True)
+    gc.disable()
+    try:
+        with pytest.warns(RuntimeWarning, match="builds no kernels"):
+            sc.full(2, 3, "float32", fresh).to(dtype="float16")
+        assert sc.memory_stats(fresh).allocated_bytes == 0
+    finally:
+        gc.enable()
 
 
 def test_a_driver_with_no_compiler_at_all_is_named_as_the_cause(fresh, monkeypatch):

@@ -1,5 +1,7 @@
 """A signal handler may use a device, wherever in the plugin it interrupts the main thread."""
 
+import pytest
+
 from tests.support.parts import need_kernels
 from tests.support.processes import run_python
 
@@ -29,7 +31,10 @@ PROGRAM = """
             signal.raise_signal(signal.SIGUSR1)
         return interrupt
 
-    signal.signal(signal.SIGUSR1, read)
+    def read_across_devices(*_):
+        reads.append(theirs.to("opencl:1").tobytes() == values.tobytes())
+
+    signal.signal(signal.SIGUSR1, {handler})
     sys.settrace(interrupt)
     sc.stream("opencl:0")
     sc.synchronize("opencl:0")
@@ -40,6 +45,7 @@ PROGRAM = """
 """
 
 
-def test_a_signal_handler_reads_a_storage_during_any_call(device, peer):
+@pytest.mark.parametrize("handler", ["read", "read_across_devices"])
+def test_a_signal_handler_reads_a_storage_during_any_call(device, peer, handler):
     need_kernels(device)
-    run_python(PROGRAM)
+    run_python(PROGRAM.format(handler=handler))
