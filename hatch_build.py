@@ -1,10 +1,18 @@
-"""Points the extras of a wheel built from a checkout at the plugins of that same checkout.
+"""The wheel's build hook, which has two steps.
 
-The plugins are on no index, so `pip install ".[cpu]"` must be told where they are. The sdist
-leaves them out: a wheel built from it keeps the version pins and holds no path.
+It points the extras of a wheel built from a checkout at the plugins of that same checkout. They are
+on no index, so `pip install ".[cpu]"` must be told where they are. The sdist leaves them out: a
+wheel built from it keeps the version pins and holds no path.
+
+It also has `hatch_compile.py` compile the hot modules. If that fails, the wheel is pure Python.
 """
 
+import os
+import shutil
 import subprocess
+import sys
+import sysconfig
+import tempfile
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -12,16 +20,39 @@ from urllib.parse import urlsplit
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 from packaging.requirements import Requirement
 
+COMPILED = "storage_core/_compiled"
 PLUGIN_PREFIX = "storage-core-"
 PIP_FOLDER_PREFIXES = ("pip-install-", "pip-wheel-", "pip-req-build-")
 
 
-class PluginReferences(BuildHookInterface[Any]):
+class WheelHook(BuildHookInterface[Any]):
     """A build hook, because a metadata hook would write the paths into the sdist too."""
 
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         for requirements in self.metadata.core.optional_dependencies.values():
             requirements[:] = [locate(text, Path(self.root)) for text in requirements]
+        self._scratch = Path(tempfile.mkdtemp())
+        is_editable = version == "editable"
+        folder = Path(self.root, COMPILED) if is_editable else self._scratch
+        if wants_compiling() and self._compile(folder) and not is_editable:
+            build_data["force_include"][str(folder)] = COMPILED
+            build_data.update(pure_python=False, infer_tag=True)
+
+    def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
+        shutil.rmtree(self._scratch, ignore_errors=True)
+
+    def _compile(self, folder: Path) -> bool:
+        script = Path(self.root, "hatch_compile.py")
+        failed = subprocess.run([sys.executable, script, folder]).returncode
+        if failed:
+            self.app.display_warning("The core could not be compiled, and will run as pure Python.")
+        return not failed
+
+
+def wants_compiling() -> bool:
+    """The compiled modules rely on the GIL, so a free-threaded Python runs their sources."""
+    is_declined = os.environ.get("STORAGE_CORE_PURE_PYTHON", "0") not in ("", "0")
+    return not is_declined and not sysconfig.get_config_var("Py_GIL_DISABLED")
 
 
 def locate(text: str, root: Path) -> str:

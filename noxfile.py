@@ -1,4 +1,4 @@
-"""The project's checks. Plain `nox` runs lint, types, docs, install and tests.
+"""The project's checks. Plain `nox` runs lint, types, docs, install, tests and pure.
 
 Arguments after `--` go to the tool: `nox -s tests -- -k guards`, `nox -s bench -- sweep`.
 """
@@ -15,7 +15,7 @@ from pathlib import Path
 import nox
 
 nox.needs_version = ">=2025.2.9"
-nox.options.sessions = ["lint", "types", "docs", "install", "tests"]
+nox.options.sessions = ["lint", "types", "docs", "install", "tests", "pure"]
 nox.options.default_venv_backend = "none"
 
 PYPROJECT = nox.project.load_toml("pyproject.toml")
@@ -27,6 +27,12 @@ TEST_EXTRAS = {".": ["dask", "testing"], "backends/cuda": ["cuda12"], "backends/
 # Each project's folder, with the extras that the tests need.
 PROJECTS = {folder: TEST_EXTRAS.get(folder, []) for folder in FOLDERS}
 SIDE_BY_SIDE = ["--numprocesses=2", "--dist=loadfile"]
+CORE_TESTS = [
+    *(f"tests/{name}" for name in ("base", "objects", "runtime", "memory", "copy", "interop")),
+    *(f"tests/{name}" for name in ("reliability", "tracing", "compatibility")),
+    *(f"tests/ipc/test_{name}.py" for name in ("fork", "pickle")),
+    *("tests/backends/cuda/test_waits.py", "tests/test_public_api.py"),
+]
 SHARED_ENVIRONMENT = Path(".nox/dev").resolve()
 
 
@@ -58,8 +64,15 @@ def install(session: nox.Session) -> None:
 
 @nox.session
 def tests(session: nox.Session) -> None:
-    """Run the test suite."""
+    """Run the test suite, on the compiled core."""
     run(session, "pytest", *SIDE_BY_SIDE, *session.posargs)
+
+
+@nox.session
+def pure(session: nox.Session) -> None:
+    """Run the core's tests again with nothing in it compiled."""
+    selection = session.posargs or CORE_TESTS
+    run(session, "pytest", *SIDE_BY_SIDE, *selection, STORAGE_CORE_PURE_PYTHON="1")
 
 
 @nox.session
@@ -151,7 +164,7 @@ def apt_install(session: nox.Session, *packages: str) -> None:
         session.run(*install, env={"DEBIAN_FRONTEND": "noninteractive"}, external=True)
 
 
-def run(session: nox.Session, tool: str, *arguments: str) -> None:
+def run(session: nox.Session, tool: str, *arguments: str, **variables: str) -> None:
     """Run a tool in the one environment that the sessions share, since it takes gigabytes."""
     tools = SHARED_ENVIRONMENT / "bin"
     stamp = SHARED_ENVIRONMENT / "fingerprint"
@@ -160,13 +173,15 @@ def run(session: nox.Session, tool: str, *arguments: str) -> None:
         session.run(tools / "pip", "install", "--quiet", *pip_arguments("dev"))
         stamp.write_text(fingerprint())
     path = os.pathsep.join([str(tools), os.environ["PATH"]])
-    session.run(tools / tool, *arguments, env={"PATH": path})
+    session.run(tools / tool, *arguments, env={"PATH": path, **variables})
 
 
 def fingerprint() -> str:
-    """Digest the files that an editable install does not follow: metadata and C."""
+    """Digest the files that an editable install does not follow: metadata, and what is compiled."""
     patterns = ["pyproject.toml", "backends/*/pyproject.toml", "backends/cpu/**/*.[ch]"]
     paths = sorted(path for pattern in patterns for path in Path().glob(pattern))
+    for c_types in sorted(Path("storage_core").rglob("*.pxd")):
+        paths += [c_types, c_types.with_suffix(".py")]
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
 
 

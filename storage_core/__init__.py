@@ -5,20 +5,21 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING
 
+# This comes first, since it decides whether the modules below are the compiled ones.
+from storage_core._base import build as _build  # noqa: F401
+
+# isort: split
 # `pickles` is imported now, since an unpickler might do so while another thread forks.
-from storage_core import forks, pickles  # noqa: F401
-from storage_core.access import NativeView
-from storage_core.accounting import MemoryStats, empty_cache, memory_stats, reset_peak, set_limit
-from storage_core.constructors import (
-    asstorage,
-    astensor,
-    empty,
-    from_dlpack,
-    from_native,
-    full,
-    zeros,
-)
-from storage_core.device import Device
+from storage_core import _aliases, pickles  # noqa: F401
+from storage_core._base import fork as _fork
+from storage_core._base.device import Device
+from storage_core._blocks import NativeView
+from storage_core._creation import asstorage, astensor, empty, from_dlpack, from_native, full, zeros
+from storage_core._runtime.registry import BackendStatus, backends, devices, is_available
+from storage_core._stats import MemoryStats, empty_cache, memory_stats, reset_peak, set_limit
+from storage_core._storage import Storage
+from storage_core._streams import Stream, runtime, stream, synchronize
+from storage_core._tensor import Tensor
 from storage_core.errors import (
     BackendError,
     BorrowError,
@@ -36,10 +37,6 @@ from storage_core.errors import (
     StorageError,
     UnsupportedDTypeError,
 )
-from storage_core.registry import BackendStatus, backends, devices, is_available
-from storage_core.storage import Storage
-from storage_core.streams import Stream, runtime, stream, synchronize
-from storage_core.tensor import Tensor
 
 __version__ = "0.1.0+unpublished"
 
@@ -90,25 +87,36 @@ __all__ = [
     "zeros",
 ]
 
+
+def _publish(values: dict[str, object]) -> None:
+    """Make objects say that they live here, so that no pickle of them names a private module."""
+    for name, value in values.items():
+        value.__module__ = __name__
+        globals()[name] = value
+
+
+_publish({name: value for name, value in globals().items() if name in __all__})
+_aliases.install()
+
 if TYPE_CHECKING:
-    from storage_core.files import load, save
-    from storage_core.sharing import to_shared
-    from storage_core.tracing import Trace, trace
+    from storage_core._io import load, save
+    from storage_core._ipc import to_shared
+    from storage_core._tracing import Trace, trace
 else:
     _ON_FIRST_USE = {
-        "load": "files",
-        "save": "files",
-        "to_shared": "sharing",
-        "trace": "tracing",
-        "Trace": "tracing",
+        "_io": ("load", "save"),
+        "_ipc": ("to_shared",),
+        "_tracing": ("Trace", "trace"),
     }
 
     def __getattr__(name: str) -> object:
-        if name not in _ON_FIRST_USE:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        with forks.importing():
-            module = importlib.import_module(f"{__name__}.{_ON_FIRST_USE[name]}")
-        return globals().setdefault(name, getattr(module, name))
+        for package, names in _ON_FIRST_USE.items():
+            if name in names:
+                with _fork.importing():
+                    module = importlib.import_module(f"{__name__}.{package}")
+                _publish({each: getattr(module, each) for each in names})
+                return globals()[name]
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__() -> list[str]:
         return [*__all__, *(name for name in globals() if name.startswith("__"))]

@@ -6,28 +6,31 @@ and the function reads every version that was ever written.
 
 from __future__ import annotations
 
+import copyreg
 import pickle
 import sys
 from collections.abc import Iterator
 from pickle import PickleBuffer
 from types import FrameType
-from typing import Any
+from typing import Any, SupportsIndex
 
-import numpy as np
-
-from storage_core import dtypes, layout, transfer
-from storage_core.device import Device
-from storage_core.dtypes import DType
+from storage_core._array import BaseArray
+from storage_core._base import dtypes, layout
+from storage_core._base.device import Device
+from storage_core._base.dtypes import DType
+from storage_core._base.layout import Axes
+from storage_core._copy.operations import duplicate
+from storage_core._interop.exportable import to_bytes
+from storage_core._interop.external import External, alignment_of, wrap_external
+from storage_core._interop.serial import host_bytes, is_in_place, stored_form
+from storage_core._memory.access import Access
+from storage_core._memory.allocation import allocate
+from storage_core._memory.devices import get_context, host_context
+from storage_core._memory.view import BYTE, StridedView, flat_view
+from storage_core._runtime.context import DeviceContext
+from storage_core._storage import Storage, storage_of
+from storage_core._tensor import Tensor
 from storage_core.errors import FileFormatError
-from storage_core.interop.admission import Foreign, admit, alignment_of
-from storage_core.layout import Axes
-from storage_core.memory.allocation import allocate
-from storage_core.memory.guards import Claim
-from storage_core.memory.place import Place, find, host
-from storage_core.memory.region import Region
-from storage_core.movable import Movable
-from storage_core.storage import Storage, window
-from storage_core.tensor import Tensor, tensor_of
 
 __all__ = ["rebuild"]
 
@@ -50,7 +53,7 @@ def rebuild(version: int, kind: str, *fields: Any) -> Device | Storage | Tensor:
     if kind == "device":
         return Device(*fields)
     device, dtype, count, readonly, data, *geometry = fields
-    storage = _restore(find(device), dtypes.resolve(dtype), count, readonly, data)
+    storage = _restore(get_context(device), dtypes.resolve(dtype), count, readonly, data)
     return storage if kind == "storage" else tensor_over(storage, *geometry)
 
 
@@ -60,68 +63,40 @@ def tensor_over(
     return Tensor(storage, shape, strides, offset, requires_grad=requires_grad)
 
 
-def reduce_device(device: Device) -> tuple[Any, ...]:
+def _reduce_device(device: Device) -> tuple[Any, ...]:
     return rebuild, (VERSION, "device", str(device))
 
 
-def reduce(source: Movable, protocol: int) -> tuple[Any, ...]:
+def reduce(source: BaseArray, protocol: SupportsIndex) -> tuple[Any, ...]:
     """Return what `__reduce_ex__` does for a Storage or a Tensor."""
-    region = source._region()
-    stored, strides = stored_form(region)
-    place = region.allocation.place
+    view, protocol = source._view, int(protocol)
+    stored, strides = stored_form(view)
+    context = view.allocation.context
     data: PickleBuffer | bytes | bytearray | None = None
     guard = None
-    if not place.is_meta:
+    if not context.is_meta:
         if protocol < 3 and not stored.nbytes:
             # These protocols write b"" as a call of `bytes`, which torch's `weights_only` refuses.
             data = bytearray()
         elif protocol < 5 or stored.nbytes <= 1:
             # Python shares such short bytes objects, and the pickler written in Python fails an
             # assertion when two buffers turn into the same one.
-            data = tensor_of(stored).tobytes()
+            data = to_bytes(stored)
         elif _pickler_is_in_python():
             # If it failed, the frames of its exception would keep a guard, so it gets a copy.
             data = PickleBuffer(host_bytes(stored, copy=True).obj)
         else:
-            if _is_in_place(stored):
+            if is_in_place(stored):
                 guard = _guarding(stored)
                 next(guard)
             # The array itself: CPython can crash collecting a memoryview that is still exported.
             data = PickleBuffer(host_bytes(stored).obj)
-    fields = (str(place.device), dtypes.name_of(region.dtype), stored.size, region.readonly, data)
+    fields = (str(context.device), dtypes.name_of(view.dtype), stored.size, view.readonly, data)
     if isinstance(source, Tensor):
-        offset = -layout.extent(region.shape, strides)[0]
-        geometry = (region.shape, strides, offset, source.requires_grad)
+        offset = -layout.extent(view.shape, strides)[0]
+        geometry = (view.shape, strides, offset, source.requires_grad)
         return rebuild, (VERSION, "tensor", *fields, *geometry), None, guard
     return rebuild, (VERSION, "storage", *fields), None, guard
-
-
-def stored_form(region: Region) -> tuple[Region, Axes]:
-    """Return the elements that must travel, and the strides that show them as `region` again.
-
-    Elements with no gaps between them stay in memory order, so a transpose needs no copy.
-    An axis that only repeats them travels once.
-    """
-    axes = list(zip(region.shape, region.strides, strict=True))
-    if not region.size:
-        return region.at(0, (0,), (1,)), layout.c_strides(region.shape)
-    shape = tuple(length if stride else 1 for length, stride in axes)
-    if not layout.widest_gap(shape, region.strides):
-        low, high = layout.extent(shape, region.strides)
-        return region.at(low, (high - low,), (1,)), region.strides
-    packed = zip(region.strides, layout.c_strides(shape), strict=True)
-    return region.at(0, shape, region.strides), tuple(new if old else 0 for old, new in packed)
-
-
-def host_bytes(region: Region, *, copy: bool = False) -> memoryview:
-    """Return the elements' bytes in logical order: the memory itself if possible, or a copy."""
-    tensor = tensor_of(region)
-    array = tensor.numpy() if _is_in_place(region) and not copy else tensor.to_numpy()
-    return array.reshape(-1).view(np.uint8).data
-
-
-def _is_in_place(region: Region) -> bool:
-    return region.allocation.place.is_host and region.is_contiguous
 
 
 def _pickler_is_in_python() -> bool:
@@ -132,32 +107,42 @@ def _pickler_is_in_python() -> bool:
     return frame is not None
 
 
-def _guarding(region: Region) -> Iterator[None]:
+def _guarding(view: StridedView) -> Iterator[None]:
     """Hold a read guard from the first step to the second.
 
     A pickler reads the buffer only after `reduce` has returned. It then asks for the object's list
     items, of which this yields none, so the guard lasts exactly as long as the reading.
     """
-    with Claim(None, region.extent()):
+    access = Access((view,), ())
+    try:
+        access.begin()
         yield
+    finally:
+        access.end()
 
 
-def _restore(place: Place, dtype: DType, count: int, readonly: bool, data: Any) -> Storage:
+def _restore(
+    context: DeviceContext, dtype: DType, count: int, readonly: bool, data: Any
+) -> Storage:
     nbytes = count * dtype.itemsize
-    if place.is_meta:
-        return window(allocate(place, nbytes), 0, count, dtype, readonly)
+    if context.is_meta:
+        return storage_of(flat_view(allocate(context, nbytes), 0, count, dtype, readonly))
     if data is None:
-        raise FileFormatError(f"The pickle is damaged: it has no bytes for {place.device}.")
+        raise FileFormatError(f"The pickle is damaged: it has no bytes for {context.device}.")
     buffer = PickleBuffer(data).raw()
     if buffer.nbytes != nbytes:
         raise FileFormatError(
             f"The pickle describes {count} elements of {dtype}, which is {nbytes} bytes, but its "
             f"buffer has {buffer.nbytes}. Pass loads() the buffers from dumps(), in their order."
         )
-    byte = dtypes.resolve("uint8")
-    region = admit(Foreign(host(), buffer, byte, (nbytes,), None, buffer.readonly, None, 0)).region
-    allocation = region.allocation
-    usable = place.is_host and nbytes and (readonly or not buffer.readonly)
-    if not usable or allocation.address() % alignment_of(dtype, place):
-        allocation = transfer.duplicate(region, place, byte)
-    return window(allocation, 0, count, dtype, readonly)
+    external = External(host_context(), buffer, BYTE, (nbytes,), None, buffer.readonly, None, 0)
+    view = wrap_external(external)[0]
+    usable = context.is_host and nbytes and (readonly or not buffer.readonly)
+    if not usable or view.allocation.address() % alignment_of(dtype, context):
+        view = duplicate(view, context, BYTE)
+    return storage_of(flat_view(view.allocation, 0, count, dtype, readonly))
+
+
+# Registered from here, so that the classes need not import this module, which imports them.
+copyreg.pickle(Device, _reduce_device)
+BaseArray.__reduce_ex__ = reduce  # type: ignore[method-assign, assignment]

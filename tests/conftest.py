@@ -26,3 +26,13 @@ settings.load_profile("seeded")
 def install_backend(tmp_path, monkeypatch):
     """Give a function that installs a backend class under a new kind, and returns the kind."""
     return lambda factory: plugins.install(factory, tmp_path, monkeypatch)
+
+
+def pytest_collection_modifyitems(config, items):
+    """Compiled code has no bytecode to watch. `nox -s pure` runs the tests that need some."""
+    from storage_core._base.build import IS_COMPILED
+
+    if IS_COMPILED:
+        left_out = [item for item in items if item.get_closest_marker("pure_python")]
+        config.hook.pytest_deselected(items=left_out)
+        items[:] = [item for item in items if not item.get_closest_marker("pure_python")]

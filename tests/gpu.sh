@@ -65,7 +65,7 @@ $2" "${@:3}"
 devices() {
     program 60 '
 import cupy, numpy, storage_core as sc
-from storage_core.cli import main
+from storage_core._cli import main
 print(f"CuPy {cupy.__version__}, NumPy {numpy.__version__}")
 main(["devices"])
 raise SystemExit(not sc.backends()["cuda"].available)'

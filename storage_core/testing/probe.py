@@ -7,9 +7,9 @@ from typing import Any
 
 import pytest
 
+from storage_core._base.device import Device
+from storage_core._runtime.registry import open_device
 from storage_core.backend import StorageHandle, Stream, Streams
-from storage_core.device import Device
-from storage_core.registry import open_driver
 from storage_core.testing.samples import Array, noise
 
 
@@ -17,33 +17,33 @@ class Probe:
     """One device with no core in between. It owns a stream and the blocks that it allocates."""
 
     def __init__(self, device: str) -> None:
-        self.driver = open_driver(Device(device))
-        self.index: int = self.driver.device.index
-        self._streams = self.driver.capability(Streams)
+        self.context = open_device(Device(device))
+        self.index: int = self.context.device.index
+        self._streams = self.context.capabilities[Streams]
         self.stream: Stream | None = None if self._streams is None else self._streams.create()
         self._blocks: list[StorageHandle] = []
 
     def need(self, protocol: type) -> Any:
         """Return the device's implementation of a capability, or skip the test."""
-        implementation: Any = self.driver.capability(protocol)
+        implementation: Any = self.context.capabilities[protocol]
         if implementation is None:
-            pytest.skip(f"{self.driver.device} lacks {protocol.__name__}")
+            pytest.skip(f"{self.context.device} lacks {protocol.__name__}")
         return implementation
 
     def sibling(self) -> str:
         """Name another device of the same backend, or skip the test."""
-        count = len(self.driver.backend.devices())
+        count = len(self.context.backend.devices())
         if count == 1:
-            pytest.skip(f"{self.driver.device} is the only device of its kind")
-        return f"{self.driver.device.kind}:{(self.index + 1) % count}"
+            pytest.skip(f"{self.context.device} is the only device of its kind")
+        return f"{self.context.device.kind}:{(self.index + 1) % count}"
 
     def affordable(self, nbytes: int) -> int:
         """Reduce a size until a few such blocks fit on the device."""
-        info = self.driver.info
+        info = self.context.info
         return min(nbytes, (info.max_allocation or 2**62) // 2, (info.total_bytes or 2**62) // 8)
 
     def allocate(self, nbytes: int) -> StorageHandle:
-        block = self.driver.allocate(nbytes)
+        block = self.context.allocate(nbytes)
         self._blocks.append(block)
         return block
 

@@ -9,8 +9,9 @@ from unittest import mock
 
 import pytest
 
-from storage_core.device import Device
-from storage_core.registry import CAPABILITIES, open_driver
+from storage_core._base.device import Device
+from storage_core._runtime.protocol import CAPABILITIES
+from storage_core._runtime.registry import open_device
 
 _MAX_FAILURES = 10
 
@@ -36,8 +37,10 @@ class _Failures:
 
 def check(device: Device) -> bool:
     """Run the suite, print its verdict, and say whether the device passed."""
-    driver = open_driver(device)
-    print(f"Checking {device}: {driver.info.name}, from {driver.distribution}", flush=True)
+    context = open_device(device)
+    print(
+        f"Checking {device}: {context.info.name}, from {context.plugin.distribution()}", flush=True
+    )
 
     failures = _Failures()
     status = _run_pytest(device, failures)
@@ -46,7 +49,7 @@ def check(device: Device) -> bool:
     passed = status == pytest.ExitCode.OK
 
     names = [protocol.__name__ for protocol in CAPABILITIES]
-    present = [name for name in names if name in driver.capability_names]
+    present = [name for name in names if name in context.capability_names()]
     lacking = [name for name in names if name not in present]
     print(f"\nCapabilities: {', '.join(present) or 'none'}")
     print(f"Lacks (optional): {', '.join(lacking) or 'none'}")

@@ -9,7 +9,7 @@ import ml_dtypes  # noqa: F401  (teaches NumPy the names of its dtypes)
 import numpy as np
 import numpy.typing as npt
 
-from storage_core.dtypes import NAMES
+from storage_core._base.dtypes import NAMES
 
 Array: TypeAlias = npt.NDArray[Any]
 

@@ -34,7 +34,7 @@ def check(tmp_path):
     plugins.write_distribution(tmp_path, "storage-core-mine", entry_points)
 
     def run(device, *, before="", **env):
-        program = f"import sys\n{before}\nfrom storage_core.cli import main\nsys.exit(main())"
+        program = f"import sys\n{before}\nfrom storage_core._cli import main\nsys.exit(main())"
         return subprocess.run(
             [sys.executable, "-c", program, "check", device],
             cwd=tmp_path,

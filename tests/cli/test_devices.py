@@ -6,9 +6,9 @@ import pytest
 
 import storage_core as sc
 from storage_core import backend
-from storage_core.cli import main
-from tests.core.spy import Spy
+from storage_core._cli import main
 from tests.support.plugins import write_distribution
+from tests.support.spy import Spy
 from tests.testing import right
 
 

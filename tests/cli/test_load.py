@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import storage_core as sc
-from storage_core import cli
-from storage_core.files import reading
+from storage_core import _cli as cli
+from storage_core._io import reading
 from tests.support.parts import MINILM, need_checkpoint, need_device
 
 

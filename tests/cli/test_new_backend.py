@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from storage_core.cli import main
+from storage_core._cli import main
 from tests.packaging.environment import Environment
 from tests.packaging.projects import PLUGINS
 from tests.support import plugins

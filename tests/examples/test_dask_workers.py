@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.sharing.clusters import local_cluster
+from tests.ipc.clusters import local_cluster
 from tests.support.parts import SMOLLM, need_checkpoint, need_device, need_module
 from tests.support.processes import ROOT, run_python
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import storage_core as sc
-from storage_core.dtypes import NAMES
+from storage_core._base.dtypes import NAMES
 
 exports_buffers = pytest.mark.skipif(
     sys.version_info < (3, 12), reason="Python classes export buffers from 3.12 on"

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import storage_core as sc
-from storage_core.dtypes import NAMES
+from storage_core._base.dtypes import NAMES
 from tests.interop.libraries import LIBRARIES, address_of, jax, pa
 from tests.support.processes import ROOT
 

@@ -5,7 +5,7 @@ import threading
 import time
 from concurrent.futures import Future
 
-from storage_core.memory import guards
+from storage_core._memory import guards
 
 PATIENCE_SECONDS = 30
 
@@ -52,8 +52,7 @@ def wait_until(condition):
 
 def waiters():
     """Count the threads that are waiting for a guard."""
-    with guards._lock:
-        return len(guards._waiting)
+    return len(guards._waiting)
 
 
 def require_unguarded(*storages):

@@ -3,7 +3,7 @@
 import pytest
 
 import storage_core as sc
-from tests.core.spy import EVERYTHING, Spy
+from tests.support.spy import EVERYTHING, Spy
 
 KIB, MIB = 2**10, 2**20
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import storage_core as sc
 from storage_core import backend
-from tests.core.spy import EVERYTHING, Spy
+from tests.support.spy import EVERYTHING, Spy
 
 MIB = 2**20
 

@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 import storage_core as sc
-from tests.core.spy import EVERYTHING, Spy
+from tests.support.spy import EVERYTHING, Spy
 
 
 def figures(device):

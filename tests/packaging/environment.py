@@ -50,6 +50,8 @@ class Environment:
         self.tools = folder / "venv/bin"
         self.variables = {**os.environ, "PIP_CACHE_DIR": str(folder / "pip-cache")}
         self.variables.pop("PYTHONPATH", None)
+        # Compiling the core takes half a minute, so only the tests about that do it.
+        self.variables["STORAGE_CORE_PURE_PYTHON"] = "1"
         venv.create(folder / "venv", symlinks=True, with_pip=True)
         # With the machine's OpenCL drivers hidden, a device can only come from what was installed.
         (folder / "no-drivers").mkdir()

@@ -8,12 +8,14 @@ import pytest
 
 import storage_core as sc
 from storage_core import backend
-from storage_core.memory.place import SLOT_BYTES, SLOTS, find
-from tests.core.spy import EVERYTHING, Spy
+from storage_core._memory import staging
+from storage_core._memory.devices import get_context
+from storage_core._memory.staging import CHUNK_BYTES
 from tests.memory.holders import require_unguarded
+from tests.support.spy import EVERYTHING, Spy
 
 DATA = np.arange(1, 65, dtype="float32")
-LARGE = np.resize(DATA, SLOT_BYTES // 4 + 64)
+LARGE = np.resize(DATA, CHUNK_BYTES // 4 + 64)
 PROFILES = {"bare": (), "queued": (backend.Streams,), "complete": EVERYTHING}
 FAULTS = {
     "error": (OSError, sc.BackendError, False),
@@ -104,7 +106,10 @@ def allocated(spy):
 def require_balanced(spy):
     stats = [sc.memory_stats(device) for device in (spy.first, spy.second)]
     assert sum(s.reserved_bytes + s.pinned_bytes for s in stats) == sum(spy.live.values())
-    assert [find(device).slots.qsize() for device in (spy.first, spy.second)] == [SLOTS] * 2
+    for device in (spy.first, spy.second):
+        budget = staging._budgets.get(get_context(device), staging._Budget())
+        assert budget.nbytes == sum(use.size for use in budget.uses)
+        assert not [use for use in budget.uses if use.lock._is_owned()]
 
 
 def survives(spy, job, expected, fault, nth, large_on):

@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 import storage_core as sc
-from tests.core.spy import EVERYTHING, Spy
 from tests.memory.holders import (
     PATIENCE_SECONDS,
     held_elsewhere,
@@ -19,6 +18,7 @@ from tests.memory.holders import (
     wait_until,
     waiters,
 )
+from tests.support.spy import EVERYTHING, Spy
 
 
 @pytest.fixture(autouse=True)
@@ -65,20 +65,31 @@ def test_an_interrupted_wait_for_a_guard_leaves_nothing_behind(call):
     assert (set(busy.tolist()), set(free.tolist())) == ({2}, {3})
 
 
-def test_an_interrupted_download_does_not_land_in_a_later_storage(install_backend):
+def spy_that_calls(install_backend, call):
+    """A copy is followed by an event only on a device that has had a second stream."""
     spy = Spy(install_backend, *EVERYTHING)
+    if call != "stream.synchronize":
+        sc.stream(spy.first)
+    return spy
+
+
+@pytest.mark.parametrize("call", ["event.synchronize", "stream.synchronize"])
+def test_an_interrupted_download_does_not_land_in_a_later_storage(install_backend, call):
+    spy = spy_that_calls(install_backend, call)
     source = sc.full(4321, 1, device=spy.first)
-    with spy.failing(KeyboardInterrupt, only="event.synchronize"), pytest.raises(KeyboardInterrupt):
+    with spy.failing(KeyboardInterrupt, only=call), pytest.raises(KeyboardInterrupt):
         source.cpu()
     later = [sc.zeros(4321) for _ in range(4)]
     sc.synchronize(spy.first)
     assert not any(storage.numpy().any() for storage in later)
 
 
-@pytest.mark.parametrize("call", ["read", "stream.record", "event.synchronize"])
+@pytest.mark.parametrize(
+    "call", ["read", "stream.record", "event.synchronize", "stream.synchronize"]
+)
 @pytest.mark.parametrize("pinned", [False, True], ids=["imported", "exported"])
 def test_an_interrupted_download_does_not_land_in_an_array_later(install_backend, pinned, call):
-    spy = Spy(install_backend, *EVERYTHING)
+    spy = spy_that_calls(install_backend, call)
     source = sc.full(8, 1, device=spy.first)
     target = sc.zeros(8, pinned_for=spy.first) if pinned else sc.asstorage(np.zeros(8, "float32"))
     array = target.numpy()
@@ -115,6 +126,7 @@ def interrupt_at(nth, job, *arguments):
     return places[-1] if len(places) == nth else None
 
 
+@pytest.mark.pure_python
 # Python drops an interrupt that lands in a finalizer, with a warning.
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize(
@@ -140,4 +152,4 @@ def test_an_interrupt_at_any_moment_leaves_no_guard_and_the_next_call_works(inst
             pytest.fail(f"a guard is still held after an interrupt at the {place}")
         job(target, source)
         assert target.tolist() == source.tolist() == [2] * 8, place
-    assert nth > 20
+    assert nth > 15

@@ -10,9 +10,9 @@ import pytest
 import storage_core as sc
 from storage_core import backend
 from storage_core.testing.threads import together
-from tests.core.spy import EVERYTHING, Spy
 from tests.memory.holders import require_unguarded
 from tests.support.parts import need_device
+from tests.support.spy import EVERYTHING, Spy
 
 THREADS = 8
 DEVICES = ("cpu", "opencl:0", "opencl:1", "cuda:0")

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 import storage_core as sc
-from storage_core.dtypes import NAMES, is_extended
+from storage_core._base.dtypes import NAMES, is_extended
 from storage_core.testing.samples import conversion_targets
 
 DEVICES = ("cpu", "opencl:0", "opencl:1", "cuda:0")

@@ -35,10 +35,10 @@ def need_device(device):
 def need_kernels(device):
     """Return `device`, which must be able to build its kernels."""
     from storage_core import Device
+    from storage_core._runtime.registry import open_device
     from storage_core.backend import Compiler
-    from storage_core.registry import open_driver
 
-    compiler = open_driver(Device(need_device(device))).capability(Compiler)
+    compiler = open_device(Device(need_device(device))).capabilities[Compiler]
     if compiler is not None and (problem := compiler.problem()):
         missing(f"{device}: {problem}")
     return device

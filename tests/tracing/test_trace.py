@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import storage_core as sc
-from storage_core.memory import allocation
-from storage_core.transfer import operations
+from storage_core._copy import operations
+from storage_core._memory import allocation
 from tests.support.parts import need_device
 
 MIB = 2**20

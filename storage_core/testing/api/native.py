@@ -18,7 +18,7 @@ class NativeTests(DeviceTests):
         with storage.native(write=False) as whole, storage[3:10].native(write=False) as window:
             assert (whole.byte_offset, whole.nbytes) == (0, 200)
             assert (window.byte_offset, window.nbytes) == (6, 14)
-            assert (window.stream is None) == (probe.driver.capability(Streams) is None)
+            assert (window.stream is None) == (probe.context.capabilities[Streams] is None)
 
     def test_native_guards_its_window(self) -> None:
         storage = sc.zeros(4, "int8", self.device)
@@ -31,7 +31,7 @@ class NativeTests(DeviceTests):
         assert storage.tolist() == [3, 0, 1, 1]
 
     def test_runtime_is_the_backends_context(self, probe: Probe) -> None:
-        runtime = probe.driver.capability(Runtime)
+        runtime = probe.context.capabilities[Runtime]
         assert sc.runtime(self.device) == (None if runtime is None else runtime.context)
 
     def test_from_native_shares_the_buffer_and_never_frees_it(self, probe: Probe) -> None:
@@ -66,7 +66,7 @@ class NativeTests(DeviceTests):
         require_holds(target, data[:-1], "an overlapping copy acts as through a temporary")
 
     def test_dlpack_shares_the_memory(self, probe: Probe) -> None:
-        if probe.driver.device.kind != "cpu":
+        if probe.context.device.kind != "cpu":
             probe.need(DLPack)
         data = noise(9, "bfloat16")
         storage = upload(data, self.device)

@@ -54,7 +54,7 @@ class TransferOrderTests(DeviceTests):
         require_holds(clone, data, "a dropped block is reused only after its pending work")
 
     def test_pinned_memory_is_host_memory(self, probe: Probe) -> None:
-        can_pin, data = probe.driver.capability(Pinning) is not None, noise(33, "int16")
+        can_pin, data = probe.context.capabilities[Pinning] is not None, noise(33, "int16")
         zeros = sc.zeros(33, "int16", pinned_for=self.device)
         pinned = sc.asstorage(data).pin(self.device)
         for storage in (zeros, pinned):

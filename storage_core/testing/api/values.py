@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import storage_core as sc
-from storage_core.dtypes import NAMES
+from storage_core._base.dtypes import NAMES
 from storage_core.testing.api.placement import require_holds, upload
 from storage_core.testing.probe import DeviceTests
 from storage_core.testing.rules import require_astype

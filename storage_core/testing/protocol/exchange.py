@@ -46,7 +46,7 @@ class ExchangeTests(DeviceTests):
         require_bits(memory, data, rule)
         memory[:] = ~data
         require_bits(probe.read(block, 0, SIZE), ~data, rule)
-        if probe.driver.device.kind == "cpu":
+        if probe.context.device.kind == "cpu":
             require_aligned(memory, "blocks of the kind cpu are 64-byte aligned")
 
     def test_pinned_memory_is_aligned_and_takes_copies(self, probe: Probe) -> None:
@@ -114,7 +114,7 @@ class ExchangeTests(DeviceTests):
     def test_dlpack_addresses_lead_back_to_the_block(self, probe: Probe) -> None:
         dlpack, data = probe.need(DLPack), noise(SIZE)
         for name in ("Streams", "Adoption"):
-            has = name in probe.driver.capability_names
+            has = name in probe.context.capability_names()
             require(has, "DLPack needs Streams and Adoption", f"{self.device} lacks {name}")
         types = [type(part) for part in dlpack.dl_device]
         require(types == [int, int], "dl_device is two integers", repr(dlpack.dl_device))

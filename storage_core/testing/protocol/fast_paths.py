@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 import pytest
 
+from storage_core._base.dtypes import NAMES
 from storage_core.backend import Compiler, Convert, Fill, Gather
-from storage_core.dtypes import NAMES
 from storage_core.testing.probe import DeviceTests, Probe
 from storage_core.testing.protocol.required import require_only_range
 from storage_core.testing.rules import require, require_astype, require_bits

@@ -36,7 +36,7 @@ def require_only_range(after: Array, before: Array, offset: int, data: Array, ca
 
 class RequiredTests(DeviceTests):
     def test_devices_are_described(self, probe: Probe) -> None:
-        infos = list(probe.driver.backend.devices())
+        infos = list(probe.context.backend.devices())
         for info in infos:
             described = isinstance(info, DeviceInfo) and isinstance(info.name, str) and info.name
             require(described, "devices gives a named DeviceInfo for each device", repr(info))
@@ -44,7 +44,7 @@ class RequiredTests(DeviceTests):
                 valid = size is None or (isinstance(size, int) and size > 0)
                 require(valid, "a device's sizes are positive integers or None", repr(info))
         names = [info.name for info in infos]
-        again = [info.name for info in probe.driver.backend.devices()]
+        again = [info.name for info in probe.context.backend.devices()]
         require(again == names, "devices keep their numbers", f"{names}, then {again}")
 
     def test_allocate_gives_at_least_the_size_asked_for(self, probe: Probe) -> None:
@@ -58,7 +58,7 @@ class RequiredTests(DeviceTests):
             require(hasattr(block, "native"), "a handle has the attribute native", repr(block))
 
     def test_allocate_raises_memory_error_when_full(self, probe: Probe) -> None:
-        if probe.driver.info.max_allocation is not None:
+        if probe.context.info.max_allocation is not None:
             pytest.skip(f"{self.device} states a max_allocation, so the core refuses for it")
         with require_error("allocate raises MemoryError when the device is full", MemoryError):
             probe.allocate(2**60)

@@ -8,10 +8,11 @@ import inspect
 import types
 from dataclasses import dataclass
 
-# A statement that calls one of these, or hands it to the engine, waits or makes later work wait.
+# A statement that calls one of these, or hands it to the context, waits or makes later work wait.
 WAITS = {
-    *("wait", "synchronize", "settle", "confirm", "follow", "mark", "keep"),
-    *("_attach", "_hold_back", "_finish_if_exported", "eventRecord", "eventSynchronize"),
+    *("wait", "synchronize", "drain", "confirm", "keep", "wait_for", "note", "_note_step"),
+    *("hold_back_launches", "_note_launch", "_finish_step", "_finish_if_exported"),
+    *("prepare_for_host", "_await_whole_device", "eventRecord", "eventSynchronize"),
     *("streamWaitEvent", "streamSynchronize", "deviceSynchronize"),
 }
 # Calls that ask if work has ended, and the answer that says it has.
@@ -84,10 +85,8 @@ def _without_wait(node):
             return ast.keyword("wait", ast.Constant(False))
         case ast.Call(function) if _name(function) in QUESTIONS:
             return ast.Constant(QUESTIONS[_name(function)])
-        case ast.UnaryOp(ast.Not(), ast.Attribute(attr="marks" | "exported")):
+        case ast.Compare(ast.Attribute(ast.Name("newest"), "pending")):
             return ast.Constant(True)
-        case ast.AugAssign(ast.Attribute(attr="marks")):
-            return ast.Pass()
         case ast.Assign([ast.Attribute(attr="exported")], ast.Constant(True)):
             return ast.Pass()
     return None

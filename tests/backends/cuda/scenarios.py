@@ -16,8 +16,8 @@ import numpy as np
 import pytest
 
 import storage_core as sc
-from storage_core.builtin.plain import PlainBackend
-from storage_core.memory.place import SLOTS
+from storage_core._memory.staging import MOST_CHUNKS
+from storage_core._runtime.plain import PlainBackend
 from tests.backends.cuda import foreign
 from tests.support import plugins
 from tests.support.cuda_simulator import ON_GPU, need_simulator
@@ -360,11 +360,11 @@ def staging_stays_bounded_while_uploads_outrun_the_device():
     source, target = np.empty(N, np.uint8), resident(OLD)
     before = sc.memory_stats("cuda").pinned_bytes
     with slow_stream():
-        for value in range(SLOTS + 2):
+        for value in range(MOST_CHUNKS + 2):
             source[:] = value
             target.copy_from(source, non_blocking=True)
     assert sc.memory_stats("cuda").pinned_bytes - before <= 64 * MIB
-    assert values(target) == {SLOTS + 1}
+    assert values(target) == {MOST_CHUNKS + 1}
 
 
 @scenario

@@ -109,7 +109,7 @@ def test_devices_command_says_in_one_line_that_there_is_no_driver(real):
         pytest.skip("this machine has a driver")
     output = run_python("""
         import storage_core as sc
-        from storage_core.cli import main
+        from storage_core._cli import main
 
         assert not main(["devices"])
         assert not sc.backends()["cuda"].available

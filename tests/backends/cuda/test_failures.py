@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import storage_core as sc
-from storage_core.memory.place import SLOTS
+from storage_core._memory.staging import MOST_CHUNKS
 from tests.backends.cuda import foreign
 from tests.support.cuda_simulator.errors import OUT_OF_MEMORY, UNKNOWN
 
@@ -76,7 +76,7 @@ def test_exhausted_pinned_memory_raises_and_then_works_again(simulator):
 def test_staging_without_pinned_memory_raises_and_gives_back_its_slot(simulator):
     with leaks_nothing(simulator):
         with simulator.room("pinned", 0):
-            for _ in range(SLOTS + 1):
+            for _ in range(MOST_CHUNKS + 1):
                 with pytest.raises(sc.OutOfMemoryError, match="Pinned memory for cuda:0"):
                     sc.asstorage(VALUES, device="cuda", pinned=True)
         assert sc.asstorage(VALUES, device="cuda", pinned=True).tolist() == VALUES.tolist()

@@ -6,22 +6,25 @@ The waits are found in the source, so a new one fails here until a scenario need
 import pytest
 
 import storage_core as sc
+from storage_core._base.build import IS_COMPILED
 from tests.backends.cuda import foreign
 from tests.backends.cuda.mutants import mutants_of
 from tests.backends.cuda.scenarios import SCENARIOS
 from tests.support.cuda_simulator import Violation
 
 MODULES = [
-    "storage_core.streams",
-    "storage_core.interop.addresses",
-    "storage_core.interop.exports",
-    "storage_core.memory.ordering",
-    "storage_core.memory.pool",
-    "storage_core.memory.staging",
-    "storage_core.transfer.routes",
+    "storage_core._streams",
+    "storage_core._runtime.streams",
+    "storage_core._interop.addresses",
+    "storage_core._interop.arrays",
+    "storage_core._memory.access",
+    "storage_core._memory.ordering",
+    "storage_core._memory.pool",
+    "storage_core._memory.staging",
+    "storage_core._copy.routes",
     "storage_core_gpu.runtime.streams",
 ]
-MUTANTS = [mutant for module in MODULES for mutant in mutants_of(module)]
+MUTANTS = [] if IS_COMPILED else [mutant for module in MODULES for mutant in mutants_of(module)]
 
 
 @pytest.mark.usefixtures("cuda")
@@ -30,12 +33,14 @@ def test_scenario(scenario):
     scenario()
 
 
+@pytest.mark.pure_python
 def test_waits_are_found_in_every_module():
     assert {mutant.module for mutant in MUTANTS} == set(MODULES)
 
 
 # Without its wait, a foreign buffer may be freed too early, which raises in its finalizer.
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.pure_python
 @pytest.mark.usefixtures("simulator")
 @pytest.mark.parametrize("mutant", MUTANTS, ids=str)
 def test_removing_a_wait_fails_a_scenario(mutant):

@@ -1,5 +1,6 @@
 """A device whose driver builds no kernels still works, and a fault in our own text still raises."""
 
+import gc
 import json
 import warnings
 

@@ -1,0 +1,156 @@
+"""The `with` blocks in which a user's own code touches the memory."""
+
+import numbers
+from dataclasses import dataclass
+from typing import Any
+
+from storage_core._base.dtypes import NDArray
+from storage_core._interop.arrays import to_array
+from storage_core._memory.access import Access
+from storage_core._memory.view import BYTE, StridedView, flat_view
+from storage_core._runtime.streams import StreamState
+from storage_core.errors import InvalidArgumentError
+
+_new = object.__new__
+
+
+@dataclass(frozen=True)
+class NativeView:
+    """A storage's window in the terms of its backend, valid inside its `with` block.
+
+    Attributes:
+        buffer: The whole allocation: a `cl.Buffer`, a CUDA address, or on cpu an array of bytes.
+            An empty allocation on a device has None.
+        byte_offset: Where the window starts in `buffer`.
+        nbytes: The size of the window.
+        stream: Where to queue work, or None on a device without streams.
+    """
+
+    buffer: Any
+    byte_offset: int
+    nbytes: int
+    stream: Any
+
+
+class GuardedBlock:
+    """Holds an `Access` from `__enter__` to `__exit__`. A subclass says what the block is given."""
+
+    __slots__ = ("_access", "_reads", "_timeout", "_writes")
+
+    def __init__(
+        self, reads: tuple[StridedView, ...], writes: tuple[StridedView, ...], timeout: float | None
+    ) -> None:
+        self._access: Access | None = None
+        self._reads = reads
+        self._writes = writes
+        self._timeout = timeout
+
+    def __enter__(self) -> Any:
+        timeout = self._timeout
+        if timeout is not None and not (isinstance(timeout, numbers.Real) and timeout >= 0):
+            raise InvalidArgumentError(
+                f"timeout must be None or 0 or more seconds, not {timeout!r}."
+            )
+        if self._access is not None:
+            raise InvalidArgumentError("This block is open already. Make another one.")
+        access = Access(self._reads, self._writes)
+        stream = self._choose_stream(access.views[0])
+        for view in self._writes:
+            view.require_writable()
+        try:
+            self._access = access
+            access.begin_direct(stream, timeout)
+            return self._describe(stream)
+        except BaseException:
+            self._access = None
+            access.end()
+            raise
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        access = self._access
+        if access is not None:
+            access.end()
+            self._access = None
+
+    def __del__(self) -> None:
+        """End a block that was dropped while open, as when Ctrl-C lands in `__exit__`."""
+        access = self._access
+        if access is not None:
+            stream = access.stream
+            access.end()
+            # In a dead cycle a generator's `finally` may yet queue more, and then call `__exit__`.
+            access.stream = stream
+
+    def _choose_stream(self, first: StridedView) -> StreamState | None:
+        raise NotImplementedError
+
+    def _describe(self, stream: StreamState | None) -> Any:
+        raise NotImplementedError
+
+
+class ArrayBlock(GuardedBlock):
+    """`reading` and `writing`."""
+
+    __slots__ = ()
+
+    def _choose_stream(self, first: StridedView) -> StreamState | None:
+        first.require_host()
+        return None
+
+    def _describe(self, stream: StreamState | None) -> NDArray:
+        return to_array(self._writes[0] if self._writes else self._reads[0].with_readonly(True))
+
+
+class NativeBlock(GuardedBlock):
+    """`native` for any number of views on one device."""
+
+    __slots__ = ()
+
+    def _choose_stream(self, first: StridedView) -> StreamState | None:
+        first.require_values()
+        return first.allocation.context.current_stream()
+
+    def _describe(self, stream: StreamState | None) -> Any:
+        native = None if stream is None else stream.native
+        described = []
+        for view in self._reads:
+            described.append(_native_view(view, False, native))
+        for view in self._writes:
+            described.append(_native_view(view, True, native))
+        return tuple(described)
+
+
+class SingleNativeBlock(NativeBlock):
+    """`native` for one view, which gives it without a tuple."""
+
+    __slots__ = ()
+
+    def _describe(self, stream: StreamState | None) -> Any:
+        return NativeBlock._describe(self, stream)[0]
+
+
+def array_block(view: StridedView, write: bool, timeout: float | None) -> ArrayBlock:
+    return ArrayBlock((), (view,), timeout) if write else ArrayBlock((view,), (), timeout)
+
+
+def native_block(view: StridedView, write: bool, timeout: float | None) -> SingleNativeBlock:
+    if write:
+        return SingleNativeBlock((), (view,), timeout)
+    return SingleNativeBlock((view,), (), timeout)
+
+
+def _native_view(view: StridedView, write: bool, stream: object) -> NativeView:
+    allocation = view.allocation
+    # A frozen dataclass takes several times as long to set its own fields.
+    result = _new(NativeView)
+    fields = result.__dict__
+    if allocation.context.is_host:
+        fields["buffer"] = to_array(
+            flat_view(allocation, 0, allocation.block.size, BYTE, not write)
+        )
+    else:
+        fields["buffer"] = allocation.block.handle.native
+    fields["byte_offset"] = view.start
+    fields["nbytes"] = view.nbytes
+    fields["stream"] = stream
+    return result

@@ -1,0 +1,11 @@
+# The C types of conversion.py, for the compiled core.
+
+cimport cython
+from storage_core._memory.access cimport submit
+from storage_core._memory.view cimport StridedView
+from storage_core._runtime.context cimport DeviceContext
+
+cpdef convert(StridedView target, StridedView source, int flags=*)
+
+@cython.locals(context=DeviceContext)
+cdef bint _convert_on_device(StridedView target, StridedView source) except -1

@@ -1,0 +1,74 @@
+"""Converts packed elements to another dtype, in bounded chunks unless one kernel can do it all.
+
+Between the host and a device the host converts, so the device holds nothing but the result.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from storage_core._base.dtypes import name_of
+from storage_core._base.sizes import aligned
+from storage_core._copy import routes
+from storage_core._memory import staging
+from storage_core._memory.access import submit
+from storage_core._memory.ordering import wait_for
+from storage_core._memory.view import StridedView
+
+
+def convert(target: StridedView, source: StridedView, flags: int = 0) -> None:
+    """Copy between contiguous views of different dtypes, which do not overlap."""
+    to, origin = target.allocation.context, source.allocation.context
+    if to is origin and _convert_on_device(target, source):
+        return
+    # Half a staging buffer holds a chunk, so that one buffer can hold it both before and after.
+    count = staging.CHUNK_BYTES // 2 // max(target.itemsize, source.itemsize)
+    for first in range(0, source.size, count):
+        after = target.part(first * target.itemsize, count * target.itemsize, target.dtype)
+        before = source.part(first * source.itemsize, count * source.itemsize, source.dtype)
+        if to is origin or to.is_host or origin.is_host or to.convert is None:
+            _convert_through_host(after, before)
+        else:
+            with staging.scratch(to, before.nbytes) as scratch:
+                routes.copy_bytes(scratch, before)
+                convert(after, scratch.part(0, before.nbytes, before.dtype))
+    if origin.is_host and not flags & routes.NON_BLOCKING:
+        wait_for(None, target, False, False)
+
+
+def _convert_on_device(target: StridedView, source: StridedView) -> bool:
+    """Convert without leaving the device, and say whether that was possible."""
+    context = target.allocation.context
+    if context.convert is not None:
+        arguments = (
+            target.allocation.block.handle,
+            target.start,
+            name_of(target.dtype),
+            source.allocation.block.handle,
+            source.start,
+            name_of(source.dtype),
+            source.nbytes // source.itemsize,
+        )
+        if submit(context, target, source, context.convert.convert, arguments):
+            return True
+    if context.host_memory is None:
+        return False
+    routes.prepare_for_host(target, source)
+    after = np.frombuffer(target.memory(), target.dtype)
+    with np.errstate(all="ignore"):
+        np.copyto(after, np.frombuffer(source.memory(), source.dtype), casting="unsafe")
+    return True
+
+
+def _convert_through_host(target: StridedView, source: StridedView) -> None:
+    to, origin = target.allocation.context, source.allocation.context
+    padded = 0 if origin.is_host else aligned(source.nbytes)
+    needed = padded + (0 if to.is_host else target.nbytes)
+    with staging.host_buffer(origin if to.is_host else to, needed) as buffer:
+        before = source if origin.is_host else buffer.part(0, source.nbytes, source.dtype)
+        after = target if to.is_host else buffer.part(padded, target.nbytes, target.dtype)
+        if before is not source:
+            routes.download(before, source, wait=True)
+        _convert_on_device(after, before)
+        if after is not target:
+            routes.upload(target, after, wait=False)

@@ -1,0 +1,18 @@
+# The C types of operations.py, for the compiled core.
+
+cimport cython
+from storage_core._copy.conversion cimport convert
+from storage_core._copy.strided cimport copy_strided
+from storage_core._memory.access cimport Access, submit
+from storage_core._memory.allocation cimport Allocation, allocate
+from storage_core._memory.view cimport StridedView, packed_view
+from storage_core._runtime.context cimport DeviceContext
+
+@cython.locals(to=DeviceContext, origin=DeviceContext, access=Access, began=double)
+cpdef copy(StridedView target, StridedView source, int flags=*)
+
+@cython.locals(allocation=Allocation, target=StridedView)
+cpdef StridedView duplicate(StridedView source, DeviceContext context, dtype, int flags=*, pinned_for=*)
+
+@cython.locals(context=DeviceContext, access=Access)
+cpdef fill(StridedView target, pattern)

@@ -1,0 +1,96 @@
+"""`copy`, through which all elements move, and `duplicate` and `fill`."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+
+from storage_core._base.dtypes import DType, check_conversion
+from storage_core._copy import routes
+from storage_core._copy.conversion import convert
+from storage_core._copy.filling import repeat
+from storage_core._copy.strided import copy_strided
+from storage_core._memory.access import Access, submit
+from storage_core._memory.allocation import allocate, allocate_pinned
+from storage_core._memory.view import StridedView, packed_view
+from storage_core._runtime.context import DeviceContext
+
+watchers: list[Callable[[DeviceContext, DeviceContext, int, float], None]] = []
+"""Called after each copy with its source, its target, its bytes and its `perf_counter` start."""
+
+
+def copy(target: StridedView, source: StridedView, flags: int = 0) -> None:
+    """Copy elements in logical order, between any devices, dtypes and strides.
+
+    The two have as many elements, and the same shape unless one is contiguous. If they overlap,
+    all of the source is read first. `flags` are those of `routes`.
+    """
+    to, origin = target.allocation.context, source.allocation.context
+    if origin.is_meta and not to.is_meta:
+        source.require_values()
+    began = time.perf_counter() if watchers else 0.0
+    access = Access((source,), (target,))
+    try:
+        access.begin()
+        if to.is_meta or not target.nbytes:
+            if origin.is_host and to.is_meta:
+                to.count_transfer(target.nbytes, 0)
+        elif not (target.is_contiguous and source.is_contiguous):
+            copy_strided(target, source, flags)
+        elif target.dtype is not source.dtype:
+            convert(target, source, flags)
+        elif to is origin and target.distance_from(source) is None:
+            arguments = target.start, source.allocation.block.handle, source.start, target.nbytes
+            submit(to, target, source, target.allocation.block.handle.copy_from, arguments)
+        else:
+            routes.copy_bytes(target, source, flags)
+        access.end()
+    except BaseException:
+        access.end()
+        raise
+    if began and target.nbytes:
+        for watcher in tuple(watchers):
+            watcher(origin, to, target.nbytes, began)
+
+
+def duplicate(
+    source: StridedView,
+    context: DeviceContext,
+    dtype: DType,
+    flags: int = 0,
+    pinned_for: DeviceContext | None = None,
+) -> StridedView:
+    """Return a contiguous copy in a new allocation. If this fails, nothing stays allocated."""
+    if dtype is not source.dtype:
+        check_conversion(source.dtype, dtype)
+    if source.allocation.context.is_meta and not context.is_meta:
+        source.require_values()  # Before an allocation could fail for another reason.
+    count = source.nbytes // source.itemsize
+    if pinned_for is None:
+        allocation = allocate(context, count * dtype.itemsize)
+    else:
+        allocation = allocate_pinned(pinned_for, count * dtype.itemsize)
+    try:
+        target = packed_view(allocation, 0, count, dtype, source.lengths, False)
+        copy(target, source, flags)
+    except BaseException:
+        allocation.release()
+        raise
+    return target
+
+
+def fill(target: StridedView, pattern: bytes) -> None:
+    """Repeat `pattern` over a view: the bytes of one element or, if it is contiguous, one byte."""
+    context = target.allocation.context
+    access = Access((), (target,))
+    try:
+        access.begin()
+        if target.nbytes and not context.is_meta:
+            arguments = target.allocation.block.handle, target.start, target.nbytes, pattern
+            kernel = context.fill if target.is_contiguous else None
+            if kernel is None or not submit(context, target, None, kernel.fill, arguments):
+                repeat(target, pattern)
+        access.end()
+    except BaseException:
+        access.end()
+        raise

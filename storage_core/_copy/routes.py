@@ -1,0 +1,180 @@
+"""Copies packed bytes by the first route that exists: same device, peer, direct, then staged."""
+
+from __future__ import annotations
+
+import ctypes
+
+from storage_core._memory import staging
+from storage_core._memory.access import FLUSH, WAIT, submit
+from storage_core._memory.ordering import wait_for
+from storage_core._memory.staging import CHUNK_BYTES
+from storage_core._memory.view import StridedView
+from storage_core._runtime.context import DeviceContext
+
+# Flags that say how the host end of a copy is treated. With none, the copy is complete on return.
+NON_BLOCKING = 1  # It may still be running on return, where that is safe.
+STAGED = 2  # It passes through pinned memory.
+FROM_STAGING = 4  # The source is a staging buffer, so the upload is left running.
+
+
+def copy_bytes(target: StridedView, source: StridedView, flags: int = 0) -> None:
+    to, origin = target.allocation.context, source.allocation.context
+    if to is origin:
+        _within_device(to, target, source)
+    elif origin.is_host:
+        _from_host(to, target, source, flags)
+    elif to.is_host:
+        _to_host(origin, target, source, flags)
+    elif not _to_peer(to, target, source):
+        _between_devices(target, source)
+
+
+def upload(target: StridedView, source: StridedView, *, wait: bool) -> None:
+    """Copy straight from memory that the host can address."""
+    context, write = target.allocation.context, target.allocation.block.handle.write
+    submit(context, target, source, write, (target.start, source.memory()), WAIT if wait else FLUSH)
+    context.count_transfer(source.nbytes, 0)
+
+
+def download(target: StridedView, source: StridedView, *, wait: bool) -> None:
+    """Copy straight into memory that the host can address."""
+    context, read = source.allocation.context, source.allocation.block.handle.read
+    submit(context, target, source, read, (source.start, target.memory()), WAIT if wait else FLUSH)
+    context.count_transfer(0, source.nbytes)
+
+
+def copy_disjoint(target: StridedView, source: StridedView) -> None:
+    """Copy between ranges of one device that do not overlap."""
+    allocation = target.allocation
+    arguments = target.start, source.allocation.block.handle, source.start, target.nbytes
+    submit(allocation.context, target, source, allocation.block.handle.copy_from, arguments)
+
+
+def prepare_for_host(target: StridedView, source: StridedView | None) -> None:
+    """Wait until the host itself may write `target` and read `source`."""
+    wait_for(None, target, True, target.is_contiguous)
+    if source is not None:
+        wait_for(None, source, False, False)
+
+
+def _within_device(context: DeviceContext, target: StridedView, source: StridedView) -> None:
+    distance = target.distance_from(source)
+    if distance is None:
+        copy_disjoint(target, source)
+    elif distance and context.is_host:
+        prepare_for_host(target, source)
+        to, origin = (view.allocation.address() + view.start for view in (target, source))
+        ctypes.memmove(to, origin, source.nbytes)
+    elif distance:
+        chunk = min(source.nbytes, CHUNK_BYTES)
+        offsets = range(0, source.nbytes, chunk)
+        with staging.scratch(context, chunk) as scratch:
+            # Start at the end that the target moves towards, so no byte is overwritten unread.
+            for offset in reversed(offsets) if distance > 0 else offsets:
+                part = source.part(offset, chunk)
+                copy_disjoint(scratch.part(0, part.nbytes), part)
+                copy_disjoint(target.part(offset, chunk), scratch.part(0, part.nbytes))
+
+
+def _from_host(device: DeviceContext, target: StridedView, source: StridedView, flags: int) -> None:
+    non_blocking = bool(flags & NON_BLOCKING) and device.streams is not None
+    if flags & FROM_STAGING:
+        upload(target, source, wait=False)
+    elif _is_pinned_for(device, source):
+        if non_blocking and _has_array(source):
+            _staged_upload(device, target, source, non_blocking)
+        else:
+            upload(target, source, wait=not non_blocking)
+            _finish_if_exported(source)
+    elif non_blocking or _wants_staging(device, source, flags):
+        _staged_upload(device, target, source, non_blocking)
+    else:
+        upload(target, source, wait=True)
+
+
+def _staged_upload(
+    device: DeviceContext, target: StridedView, source: StridedView, non_blocking: bool
+) -> None:
+    for offset in range(0, source.nbytes, CHUNK_BYTES):
+        part = source.part(offset, CHUNK_BYTES)
+        is_last = offset + CHUNK_BYTES >= source.nbytes
+        with staging.host_buffer(device, part.nbytes) as buffer:
+            copy_disjoint(buffer, part)
+            upload(target.part(offset, CHUNK_BYTES), buffer, wait=is_last and not non_blocking)
+
+
+def _to_host(device: DeviceContext, target: StridedView, source: StridedView, flags: int) -> None:
+    if _is_pinned_for(device, target):
+        download(target, source, wait=_has_array(target) or not flags & NON_BLOCKING)
+        _finish_if_exported(target)
+    elif _wants_staging(device, target, flags):
+        _staged_download(device, target, source)
+    else:
+        download(target, source, wait=True)
+
+
+def _staged_download(device: DeviceContext, target: StridedView, source: StridedView) -> None:
+    """The device fills one half of a staging buffer while the host empties the other."""
+    half = CHUNK_BYTES // 2
+    with staging.host_buffer(device, source.nbytes) as buffer:
+
+        def half_for(offset: int) -> StridedView:
+            return buffer.part(offset % CHUNK_BYTES, min(half, source.nbytes - offset))
+
+        download(half_for(0), source.part(0, half), wait=False)
+        for offset in range(0, source.nbytes, half):
+            if offset + half < source.nbytes:
+                download(half_for(offset + half), source.part(offset + half, half), wait=False)
+            copy_disjoint(target.part(offset, half), half_for(offset))
+
+
+def _to_peer(to: DeviceContext, target: StridedView, source: StridedView) -> bool:
+    origin = source.allocation
+    if to.peer is None or to.backend is not origin.context.backend:
+        return False
+    ends = target.allocation.block.handle, target.start, origin.block.handle, source.start
+    return submit(to, target, source, to.peer.copy_peer, (*ends, source.nbytes), FLUSH)
+
+
+def _between_devices(target: StridedView, source: StridedView) -> None:
+    to, origin = target.allocation.context, source.allocation.context
+    if origin.host_memory is not None:
+        upload(target, source, wait=True)
+    elif to.host_memory is not None:
+        download(target, source, wait=True)
+    else:
+        stager = origin if to.pinned_pool is None else to
+        for offset in range(0, source.nbytes, CHUNK_BYTES):
+            part = source.part(offset, CHUNK_BYTES)
+            with staging.host_buffer(stager, part.nbytes) as buffer:
+                download(buffer, part, wait=False)
+                upload(target.part(offset, CHUNK_BYTES), buffer, wait=False)
+
+
+def _is_pinned_for(device: DeviceContext, view: StridedView) -> bool:
+    pinned_for = view.allocation.block.pinned_for
+    return pinned_for is not None and pinned_for.backend is device.backend
+
+
+def _wants_staging(device: DeviceContext, view: StridedView, flags: int) -> bool:
+    if device.pinning is None:
+        return False
+    threshold = device.pinning.stage_from
+    return bool(flags & STAGED) or (threshold is not None and view.nbytes >= threshold)
+
+
+def _has_array(view: StridedView) -> bool:
+    """Say whether a user's array can reach these pinned bytes, unseen by guards and streams."""
+    arrays = view.allocation.block.arrays
+    ranges = list(arrays.values()) if arrays else []
+    return any(low < view.high and view.low < high for low, high in ranges)
+
+
+def _finish_if_exported(view: StridedView) -> None:
+    """Wait for a copy on pinned memory if another thread made an array of it as the copy started.
+
+    An array is registered before it waits for the notes, and this looks after the copy has left
+    its note, so the two threads cannot miss each other.
+    """
+    if _has_array(view):
+        wait_for(None, view, True, False)

@@ -1,0 +1,161 @@
+"""Copies elements that are not packed, with strides on either end or both.
+
+A device that has the kernel does it in one call. Otherwise the copy goes piece by piece, in bounded
+memory: pack the source, move or convert the packed bytes, and spread them over the target.
+"""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+
+from storage_core._base import layout
+from storage_core._base.dtypes import DType
+from storage_core._base.layout import simplify_pair
+from storage_core._copy import routes, strided_fallbacks
+from storage_core._copy.conversion import convert
+from storage_core._memory import staging
+from storage_core._memory.access import submit
+from storage_core._memory.devices import host_context
+from storage_core._memory.view import StridedView, packed_view
+from storage_core._runtime.context import DeviceContext
+
+_PIECE_BYTES = 2 * staging.CHUNK_BYTES
+# Pieces that the host packs are larger, since each piece of a transpose costs a read for each row.
+_FETCHED_PIECE_BYTES = 32 * staging.CHUNK_BYTES
+
+
+def copy_strided(target: StridedView, source: StridedView, flags: int) -> None:
+    """Copy between any two views that `copy` accepts."""
+    target, source = _simplified(target, source)
+    to, origin = target.allocation.context, source.allocation.context
+    overlaps = target.distance_from(source) is not None
+    is_local = to is origin and target.dtype is source.dtype
+    if is_local and not overlaps and _copy_on_device(target, source):
+        return
+    if overlaps:
+        # All of the source must be read before any of it is overwritten.
+        with ExitStack() as stack:
+            copy_strided(target, _pack(source.without_repeats(), source, stack), flags)
+    elif not is_local and 0 in source.strides and _has_kernel(to):
+        _broadcast(target, source, flags)
+    else:
+        _copy_in_pieces(target, source, flags)
+
+
+def _simplified(target: StridedView, source: StridedView) -> tuple[StridedView, StridedView]:
+    """Give both ends one shape, with few axes, in the order of the target's memory."""
+    shape, strides, source_strides = target.shape, target.strides, source.strides
+    if shape != source.shape:
+        if target.is_contiguous:
+            shape = source.shape
+            strides = layout.c_strides(shape)
+        else:
+            source_strides = layout.c_strides(shape)
+    shape, offset, strides, source_offset, source_strides = simplify_pair(
+        shape, strides, source_strides
+    )
+    return target.at(offset, shape, strides), source.at(source_offset, shape, source_strides)
+
+
+def _has_kernel(context: DeviceContext) -> bool:
+    return context.gather is not None or context.host_memory is not None
+
+
+def _copy_on_device(target: StridedView, source: StridedView) -> bool:
+    """Copy simplified views without leaving the device, and say whether that was possible."""
+    context = target.allocation.context
+    handle, source_handle = target.allocation.block.handle, source.allocation.block.handle
+    if target.is_contiguous and source.is_contiguous:
+        routes.copy_disjoint(target, source)
+        return True
+    if target.is_contiguous and context.gather is not None:
+        arguments = (
+            handle,
+            target.start,
+            source_handle,
+            source.start,
+            source.itemsize,
+            source.shape,
+            source.strides,
+        )
+        if submit(context, target, source, context.gather.gather, arguments):
+            return True
+    if context.host_memory is None:
+        return False
+    strided_fallbacks.copy_with_numpy(target, source)
+    return True
+
+
+def _repeated_like(packed: StridedView, source: StridedView) -> StridedView:
+    axes = zip(packed.strides, source.strides, strict=True)
+    return packed.at(0, source.shape, tuple([new if old else 0 for new, old in axes]))
+
+
+def _broadcast(target: StridedView, source: StridedView, flags: int) -> None:
+    """Send each element to the target's device once, and repeat it there."""
+    distinct = source.without_repeats()
+    if distinct.size * target.itemsize > _PIECE_BYTES:
+        _copy_in_pieces(target, source, flags)
+        return
+    with ExitStack() as stack:
+        arrived = _temporary(target.allocation.context, distinct, target.dtype, stack)
+        copy_strided(arrived, distinct, flags)
+        copy_strided(target, _repeated_like(arrived, source), flags)
+
+
+def _copy_in_pieces(target: StridedView, source: StridedView, flags: int) -> None:
+    is_fetched = not source.is_contiguous and not _has_kernel(source.allocation.context)
+    most = _FETCHED_PIECE_BYTES if is_fetched else _PIECE_BYTES
+    itemsize = source.itemsize if target.is_contiguous else max(source.itemsize, target.itemsize)
+    for index, lengths in layout.pieces(target.shape, most // itemsize):
+        part = target.piece(index, lengths, target.strides)
+        piece = source.piece(index, lengths, source.strides)
+        with ExitStack() as stack:
+            packed = piece if piece.is_contiguous else _pack(piece, piece, stack)
+            if part.is_contiguous:
+                _copy_packed(part, packed, flags)
+            else:
+                _spread(part, packed, flags, stack)
+
+
+def _pack(distinct: StridedView, source: StridedView, stack: ExitStack) -> StridedView:
+    """Copy the `distinct` elements of `source` to scratch memory, on their device if it can."""
+    context = source.allocation.context
+    packed = None
+    if distinct.is_contiguous or _has_kernel(context):
+        packed = _temporary(context, distinct, source.dtype, stack)
+        target, simple = _simplified(packed, distinct)
+        if not _copy_on_device(target, simple):
+            packed.allocation.release()
+            packed = None
+    if packed is None:
+        packed = _temporary(host_context(), distinct, source.dtype, stack)
+        strided_fallbacks.fetch(packed, distinct)
+    return packed if distinct is source else _repeated_like(packed, source)
+
+
+def _spread(target: StridedView, packed: StridedView, flags: int, stack: ExitStack) -> None:
+    """Copy contiguous elements from anywhere to a strided target."""
+    context = target.allocation.context
+    if packed.allocation.context is not context or packed.dtype is not target.dtype:
+        arrived = _temporary(context, target, target.dtype, stack)
+        _copy_packed(arrived, packed, flags)
+        packed = arrived
+    target, packed = _simplified(target, packed)
+    if not _copy_on_device(target, packed):
+        strided_fallbacks.copy_runs(target, packed)
+
+
+def _copy_packed(target: StridedView, source: StridedView, flags: int) -> None:
+    if target.dtype is source.dtype:
+        routes.copy_bytes(target, source, flags)
+    else:
+        convert(target, source, flags)
+
+
+def _temporary(
+    context: DeviceContext, like: StridedView, dtype: DType, stack: ExitStack
+) -> StridedView:
+    """Allocate contiguous scratch memory of the shape of `like`, until `stack` closes."""
+    scratch = stack.enter_context(staging.scratch(context, like.size * dtype.itemsize))
+    return packed_view(scratch.allocation, 0, like.size, dtype, like.shape, False)

@@ -1,0 +1,70 @@
+"""Strided copies for devices that have no kernel for them."""
+
+from __future__ import annotations
+
+import itertools
+
+import numpy as np
+
+from storage_core._base import layout
+from storage_core._base.dtypes import DType, NDArray
+from storage_core._copy import routes
+from storage_core._memory import staging
+from storage_core._memory.access import submit
+from storage_core._memory.devices import host_context
+from storage_core._memory.view import StridedView, strided_view
+
+_LARGEST_READ = 2 * staging.CHUNK_BYTES
+# A gap between elements is downloaded with them if it is smaller than this, to save a read.
+_SMALL_GAP = 256
+
+
+def copy_with_numpy(target: StridedView, source: StridedView) -> None:
+    """Copy between views of one shape and dtype in memory that the host can address."""
+    routes.prepare_for_host(target, source)
+    target.borrowed_array(_bits(target))[...] = source.borrowed_array(_bits(source))
+
+
+def fetch(target: StridedView, source: StridedView) -> None:
+    """Download strided elements into new host memory, with little of what lies between them."""
+    _fetch_into(target.borrowed_array(_bits(target)), source)
+
+
+def copy_runs(target: StridedView, source: StridedView) -> None:
+    """Spread contiguous elements over a target on their device, one call for each unbroken run."""
+    shape, strides, itemsize = target.shape, target.strides, target.itemsize
+    run = itemsize
+    if strides[-1] == 1:
+        run, shape, strides = shape[-1] * itemsize, shape[:-1], strides[:-1]
+    handle, source_handle = target.allocation.block.handle, source.allocation.block.handle
+    steps = [range(0, n * s * itemsize, s * itemsize) for n, s in zip(shape, strides, strict=True)]
+
+    def copy_from(stream: object) -> None:
+        for number, offsets in enumerate(itertools.product(*steps)):
+            start = source.start + number * run
+            handle.copy_from(target.start + sum(offsets), source_handle, start, run, stream)
+
+    submit(target.allocation.context, target, source, copy_from, ())
+
+
+def _fetch_into(result: NDArray, source: StridedView) -> None:
+    """Halve the widest axis until the elements lie close together, and read their whole range."""
+    nbytes = source.high - source.low
+    is_dense = layout.widest_gap(source.shape, source.strides) * source.itemsize < _SMALL_GAP
+    if nbytes <= _LARGEST_READ and (nbytes <= 2 * result.nbytes or is_dense):
+        with staging.scratch(host_context(), nbytes) as scratch:
+            routes.download(scratch, source.extent(), wait=True)
+            geometry = source.start - source.low, source.dtype, source.shape, source.strides
+            arrived = strided_view(scratch.allocation, *geometry, False)
+            result[...] = arrived.borrowed_array(result.dtype)
+        return
+    shape, strides = source.shape, source.strides
+    axis = max(range(len(shape)), key=lambda axis: abs(strides[axis]) * (shape[axis] > 1))
+    middle = shape[axis] // 2
+    for first, half in zip((0, middle), np.split(result, [middle], axis), strict=True):
+        _fetch_into(half, source.at(first * strides[axis], half.shape, strides))
+
+
+def _bits(view: StridedView) -> DType:
+    """Return a dtype of the same size that NumPy copies quickly and never alters."""
+    return np.dtype(f"u{view.itemsize}" if view.itemsize <= 8 else f"V{view.itemsize}")

@@ -1,0 +1,101 @@
+"""`save`: checks every tensor, then writes them in bounded chunks from wherever they are."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import BinaryIO
+
+from storage_core._base import dtypes
+from storage_core._copy.operations import copy
+from storage_core._interop.data import import_data, release_on_error
+from storage_core._io import header, paths
+from storage_core._io.atomic import replacing
+from storage_core._io.text import is_text, printable, quoted
+from storage_core._memory import ordering, staging
+from storage_core._memory.access import while_reading
+from storage_core._memory.view import StridedView
+from storage_core.errors import InvalidArgumentError, StorageError, UnsupportedDTypeError
+
+
+@release_on_error
+def save(
+    path: paths.PathLike,
+    tensors: Mapping[str, object],
+    *,
+    metadata: Mapping[str, str] | None = None,
+) -> None:
+    """Write a safetensors file. If anything goes wrong, a file that was at `path` is untouched.
+
+    Args:
+        path: The file to write, in a folder that exists.
+        tensors: Any data by name, on any device and with any strides.
+        metadata: Strings to keep in the header.
+    """
+    location = paths.as_path(path)
+    if os.fsdecode(path).endswith(os.sep):
+        raise InvalidArgumentError(f"{printable(location)}/ is a folder. Add the file's name.")
+    if paths.is_index(location):
+        raise InvalidArgumentError(
+            f"save writes one safetensors file, and {printable(location)} would be taken for an "
+            "index. End the name with .safetensors."
+        )
+    if not isinstance(tensors, Mapping):
+        raise InvalidArgumentError(
+            f"tensors must be a dict of names and data, not a {type(tensors).__name__}."
+        )
+    if metadata is not None and not header.is_metadata(metadata):
+        raise InvalidArgumentError(f"metadata must map strings to strings, not {quoted(metadata)}.")
+    views = {name: _view_of(name, data) for name, data in tensors.items()}
+    entries = _lay_out(views)
+    prefix = header.encode((entries[name] for name in views), metadata)
+    with replacing(location) as file:
+        file.write(prefix)
+        for name, entry in entries.items():
+            if entry.nbytes:
+                # One guard over all the chunks keeps another thread from writing between two.
+                while_reading(views[name], _write, file, views[name])
+
+
+def _view_of(name: str, data: object) -> StridedView:
+    if not is_text(name):
+        raise InvalidArgumentError(f"A tensor's name must be Unicode text, not {quoted(name)}.")
+    if name == header.METADATA:
+        raise InvalidArgumentError(f"The format reserves the name {name}. Rename that tensor.")
+    try:
+        view = import_data(data)[0]
+        view.require_values()
+        if dtypes.name_of(view.dtype) not in header.CODES:
+            raise UnsupportedDTypeError(
+                f"safetensors has no {view.dtype}. Convert it to complex64 or view it as float64."
+            )
+    except StorageError as error:
+        error.args = (f"Tensor {quoted(name)} cannot be saved: {error}",)
+        raise
+    return view
+
+
+def _lay_out(views: dict[str, StridedView]) -> dict[str, header.Entry]:
+    """Place the widest elements first, which aligns every tensor without a gap."""
+    entries, start = {}, 0
+    for name, view in sorted(views.items(), key=lambda item: -item[1].dtype.itemsize):
+        entries[name] = header.Entry(name, view.dtype, view.shape, start, view.nbytes)
+        start += view.nbytes
+    return entries
+
+
+def _write(file: BinaryIO, view: StridedView) -> None:
+    context = view.allocation.context
+    for piece in view.pieces(staging.CHUNK_BYTES):
+        if context.is_host and piece.is_contiguous:
+            _write_host_memory(file, piece)
+            continue
+        with staging.pinned_scratch(context, piece.nbytes) as scratch:
+            packed = scratch.part(0, piece.nbytes, piece.dtype)
+            copy(packed, piece)
+            _write_host_memory(file, packed)
+
+
+def _write_host_memory(file: BinaryIO, view: StridedView) -> None:
+    ordering.wait_for(None, view, False, False)
+    file.write(view.memory())

@@ -1,0 +1,27 @@
+# The C types of access.py, for the compiled core.
+
+cimport cython
+from storage_core._memory.guards cimport GuardSet
+from storage_core._memory.ordering cimport hold_back_launches, note, wait_for
+from storage_core._memory.view cimport StridedView
+from storage_core._runtime.context cimport DeviceContext
+from storage_core._runtime.streams cimport StreamState
+
+@cython.final
+cdef class Access(GuardSet):
+    @cython.locals(view=StridedView, pinned_for=DeviceContext)
+    cpdef begin(self, timeout=*)
+
+    @cython.locals(view=StridedView)
+    cpdef begin_direct(self, StreamState stream, timeout=*)
+
+    @cython.locals(view=StridedView, stream=StreamState, context=DeviceContext)
+    cpdef end(self)
+
+@cython.locals(stream=StreamState)
+cpdef bint submit(
+    DeviceContext context, StridedView target, StridedView source, function, tuple arguments, int then=*
+) except -1
+
+cdef _note_step(DeviceContext context, StreamState stream, StridedView target, StridedView source)
+cdef _publish(DeviceContext context, StreamState stream, tuple views)

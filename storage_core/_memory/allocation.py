@@ -1,0 +1,194 @@
+"""Allocation: owns one block until the last view of it is dropped.
+
+Views, exports and running copies all refer to the allocation, and reach the block through it.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from collections import deque
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+
+from storage_core._base import cython
+from storage_core._base.dtypes import NDArray
+from storage_core._memory.block import Block
+from storage_core._memory.devices import host_context
+from storage_core._memory.pool import Pool
+from storage_core._runtime.context import DeviceContext
+from storage_core._runtime.meta import MetaHandle
+
+watchers: list[Callable[[Allocation], None]] = []
+"""Called with each new allocation from a pool."""
+
+# Zero-length work never reaches a backend, so this one handle serves every device.
+_NO_MEMORY = MetaHandle(0)
+_RELEASED = Block(_NO_MEMORY, 0, None, False)
+_new_holder = np.empty((), object).copy
+
+
+def hide_from_collector(value: object) -> NDArray:
+    """Return a holder that keeps `value` from being finalized until the holder itself is freed.
+
+    The collector runs the finalizers of a dead cycle in any order, so one could give memory back
+    while another still reads it. It cannot see inside a NumPy array, so `value` is not part of
+    the cycle, and outlives all of those finalizers. A cycle through the holder is never collected.
+
+    The compiled core needs no holder: the collector cannot see inside its `no_gc` classes either.
+    """
+    holder = _new_holder()
+    holder[()] = value
+    return holder
+
+
+@cython.no_gc
+@cython.cclass
+class _Finalizer:
+    """Returns a block to its pool when dropped. The collector must not see it."""
+
+    __slots__ = ("block", "returned")
+
+    block: Block | None
+    returned: deque[Block]
+
+    def __del__(self) -> None:
+        if self.block is not None:
+            self.returned.append(self.block)
+
+
+@cython.no_gc
+@cython.cclass
+class Allocation:
+    """A block on a device. Made by `allocate`, `allocate_pinned` and `adopt`.
+
+    Attributes:
+        guards: The `GuardSet`s that hold, or wait for, any of its bytes.
+        counter: Held by each Storage, Tensor and export and by nothing else, so that its
+            reference count is their number.
+        needs_index: Whether an export should note its address, for an import to find it by.
+    """
+
+    __slots__ = ("__weakref__", "block", "context", "counter", "finalizer", "guards", "needs_index")
+
+    context: DeviceContext
+    block: Block
+    guards: tuple[Any, ...]
+    counter: object
+    needs_index: bool
+    finalizer: _Finalizer | None
+
+    def release(self) -> None:
+        """Return the block now. The frames of a held exception would otherwise keep it."""
+        finalizer = self.finalizer
+        if finalizer is not None and finalizer.block is not None:
+            finalizer.block = None
+            finalizer.returned.append(self.block)
+            self.block = _RELEASED
+
+    def ref_count(self) -> int:
+        return sys.getrefcount(self.counter) - _UNCOUNTED
+
+    def memory(self) -> memoryview:
+        """Return all the bytes of a block that the host can address."""
+        context = self.context
+        assert context.host_memory is not None
+        if not self.block.size:
+            return memoryview(bytearray())
+        return context.call_once(context.host_memory.view, self.block.handle)
+
+    def address(self) -> int:
+        """Return where the host finds the first byte."""
+        block = self.block
+        if block.address is None:
+            memory = self.memory()
+            if memory.readonly or not block.size:
+                block.address = address_of(np.frombuffer(memory, np.uint8))
+            else:  # The same, several times as fast.
+                block.address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+        return block.address
+
+    def position(self) -> tuple[Hashable, int]:
+        """Return an address space and the first byte within it, to compare with another's."""
+        context = self.context
+        if context.is_host:
+            return None, self.address()
+        if context.adoption is None or not self.block.size:
+            return self.block, 0
+        return context.call_once(context.adoption.locate, self.block.handle)
+
+
+def address_of(array: NDArray) -> int:
+    # `array.ctypes` imports a module, which fails in a finalizer at interpreter exit.
+    address: int = array.__array_interface__["data"][0]
+    return address
+
+
+def allocate(context: DeviceContext, nbytes: int) -> Allocation:
+    if not nbytes:
+        return _allocation_of(context, Block(_NO_MEMORY, 0, None, False))
+    if context.keepers:
+        context.release_finished(False)
+    return _from_pool(context, context.pool, nbytes)
+
+
+def allocate_pinned(context: DeviceContext, nbytes: int) -> Allocation:
+    """Allocate host memory, page-locked if the device of `context` can do that."""
+    if context.pinned_pool is not None and nbytes:
+        return _from_pool(host_context(), context.pinned_pool, nbytes)
+    allocation = allocate(host_context(), nbytes)
+    if context.pinned_pool is not None:
+        allocation.block.pin_for(context)
+    return allocation
+
+
+def adopt(context: DeviceContext, buffer: object, nbytes: int, owner: object) -> Allocation:
+    """Wrap memory that `owner` keeps alive. Only `_interop.external`, which checks it, may."""
+    if not nbytes:
+        return _allocation_of(context, Block(_NO_MEMORY, 0, owner, True))
+    assert context.adoption is not None
+    handle = context.call_with_user_input(context.adoption.adopt, buffer, nbytes)
+    kept = owner, buffer, handle
+    block = Block(handle, nbytes, kept if cython.compiled else hide_from_collector(kept), True)
+    allocation = _allocation_of(context, block)
+    # Adopted without an owner, device memory could not keep itself alive for a later import.
+    allocation.needs_index = owner is not None or context.is_host
+    return allocation
+
+
+def _from_pool(context: DeviceContext, pool: Pool, nbytes: int) -> Allocation:
+    finalizer = _Finalizer()
+    finalizer.block = None
+    finalizer.returned = pool.returned
+    finalizer.block = block = pool.take(nbytes)
+    allocation = _allocation_of(context, block)
+    allocation.finalizer = finalizer
+    if not cython.compiled:
+        allocation.counter = hide_from_collector(finalizer)
+    if watchers:
+        for watcher in tuple(watchers):
+            watcher(allocation)
+    return allocation
+
+
+def _allocation_of(context: DeviceContext, block: Block) -> Allocation:
+    allocation = Allocation()
+    allocation.context = context
+    allocation.block = block
+    allocation.guards = ()
+    allocation.counter = object()
+    allocation.needs_index = True
+    allocation.finalizer = None
+    return allocation
+
+
+def _references_with_no_holder() -> int:
+    """Measure how many references `ref_count` sees anyway, which differs between builds."""
+    allocation = Allocation()
+    allocation.counter = object()
+    return sys.getrefcount(allocation.counter)
+
+
+_UNCOUNTED = _references_with_no_holder()

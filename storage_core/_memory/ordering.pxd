@@ -1,0 +1,20 @@
+# The C types of ordering.py, for the compiled core.
+
+cimport cython
+from storage_core._base.locks cimport Lock
+from storage_core._memory.allocation cimport Allocation
+from storage_core._memory.block cimport Block
+from storage_core._memory.guards cimport GuardSet
+from storage_core._memory.view cimport StridedView
+from storage_core._runtime.streams cimport StreamEvent, StreamState
+
+@cython.locals(allocation=Allocation, block=Block)
+cpdef wait_for(StreamState stream, StridedView view, bint write, bint replace)
+
+@cython.locals(lock=Lock, block=Block, event=StreamEvent, pending=dict)
+cpdef note(StreamState stream, StridedView view, bint write, bint keep)
+
+cpdef hold_back_launches(StreamState stream, StridedView view)
+
+@cython.locals(holder=GuardSet)
+cdef list _other_launches(StreamState stream, StridedView view)

@@ -1,0 +1,354 @@
+"""Size-class cache of freed blocks for one device, with its limit and its counts.
+
+A block is handed out again only when its work has finished, or is all on the taker's own stream.
+Nothing waits for the device, allocates or frees while it holds the pool's lock.
+"""
+
+from __future__ import annotations
+
+import gc
+import heapq
+import sys
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from itertools import islice
+from operator import attrgetter
+
+from storage_core._base.locks import new_lock
+from storage_core._base.sizes import MIB, format_bytes
+from storage_core._memory.block import Block
+from storage_core._runtime.context import DeviceContext
+from storage_core._runtime.streams import StreamState
+from storage_core.backend import DeviceInfo
+from storage_core.errors import OutOfMemoryError
+
+UNLIMITED = sys.maxsize
+# How many busy blocks an allocation asks the driver about, so that its cost stays bounded.
+_MOST_POLLS = 16
+# How many blocks are freed at a time, so that emptying a large cache needs no long list.
+_BATCH = 256
+# A request may take a larger block. The unused bytes, or slack, cannot be reclaimed while it lives.
+# So a small request takes up to half as much again, a medium one a quarter, and a large one none.
+_SMALL, _MEDIUM = MIB, 16 * MIB
+# All live blocks together hold at most this much slack, or a 256th of the device.
+_MOST_SLACK = 64 * MIB
+# How long an allocation waits for a stream that makes no progress, before it lets the cache grow.
+_STALL_SECONDS = 1.0
+
+
+class Pool:
+    """The blocks of one device, or the host blocks that it has pinned.
+
+    Attributes:
+        returned: Where dropped blocks are left, since a finalizer may not lock or call a driver.
+            They count as allocated until the next call takes them in.
+        allocated: The bytes of live blocks, each counted as its request rounded to a size class.
+        slack: What the live blocks hold beyond that.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        context: DeviceContext,
+        info: DeviceInfo,
+        create: Callable[[int], Block],
+        pinned_floor: int = 0,
+    ) -> None:
+        """`pinned_floor` marks a pool of pinned memory, which may always cache that much."""
+        self.returned: deque[Block] = deque()
+        self.lock = new_lock()
+        self.allocated = self.cached = self.slack = self.peak = self.hits = self.misses = 0
+        self.limit = UNLIMITED
+        self._name = name
+        self._context = context
+        self._create = create
+        self._pinned_floor = pinned_floor
+        self._total = min(info.total_bytes or UNLIMITED, UNLIMITED)
+        self._largest = min(info.max_allocation or UNLIMITED, UNLIMITED)
+        self._most_cached = self._total // 8
+        self._buckets: dict[int, deque[Block]] = {}  # By size, each with its oldest block first.
+        self._clock = 0
+
+    def take(self, nbytes: int) -> Block:
+        """Return a block of at least `nbytes`, from the cache if possible."""
+        if nbytes > self._largest:
+            raise OutOfMemoryError(
+                f"{self._name} cannot allocate {format_bytes(nbytes)}: its largest allocation is "
+                f"{format_bytes(self._largest)}. Split the data."
+            )
+        size = self._size_class(nbytes)
+        try:
+            self.lock.acquire()
+            self._take_in()
+            bucket = self._buckets.get(size)
+            newest = bucket[-1] if bucket else None
+            block: Block | None
+            if size > self.limit - self.allocated:
+                block = None
+            elif newest is not None and newest.pending is None:
+                block = bucket.pop()  # type: ignore[union-attr]
+            else:
+                block = self._search(size)
+            if block is not None:
+                block.counted = size
+                self.cached -= block.size
+                self.slack += block.size - size
+                self.allocated += size
+                self.hits += 1
+                if self.allocated > self.peak:
+                    self.peak = self.allocated
+        finally:
+            self.lock.release()
+        # Trimming comes second, since it might free the very block that is wanted.
+        if self.cached and self._excess() > 0:
+            try:
+                self._free_idle(self._excess(), _MOST_POLLS)
+            except BaseException:
+                if block is not None:
+                    self.returned.append(block)
+                raise
+        if block is not None:
+            return block
+        try:
+            return self._allocate(size)
+        except OutOfMemoryError:
+            if not self._collect_cycles():
+                raise
+        return self._allocate(size)
+
+    def collect(self) -> None:
+        """Take in the returned blocks, and free idle ones until the cache is within its bound."""
+        with self.lock:
+            self._take_in()
+        self._free_idle(self._excess(), UNLIMITED)
+
+    def empty(self) -> None:
+        """Wait for the work on the cached blocks, and free them."""
+        self.reclaim(UNLIMITED)
+
+    def reclaim(self, nbytes: int) -> None:
+        """Free that much of the cache: idle blocks first, and then busy ones as they finish."""
+        with self.lock:
+            self._take_in()
+            nbytes = min(nbytes, self.cached)
+        nbytes -= self._free_idle(nbytes, UNLIMITED)
+        while nbytes > 0:
+            with self.lock:
+                oldest = list(islice(self._oldest_first(), _BATCH))
+                events = [(block.size, block.events()) for block in oldest]
+            if not oldest:
+                return
+            awaited = 0
+            for size, pending in events:
+                for event in pending:
+                    event.synchronize()
+                awaited += size
+                if awaited >= nbytes:
+                    break
+            self._free_idle(awaited, UNLIMITED)
+            nbytes -= awaited
+
+    def restart(self) -> None:
+        """Empty the cache of a forked child. Another thread may have been in the middle of it."""
+        self.cached = sum([block.size for bucket in self._buckets.values() for block in bucket])
+        self.empty()
+
+    def _size_class(self, nbytes: int) -> int:
+        """Round up to a multiple of 64, then of 512, then to one of 16 steps in each doubling."""
+        if nbytes <= 16384:
+            mask = 63 if nbytes <= 512 else 511
+        else:
+            mask = (1 << (nbytes - 1).bit_length() - 5) - 1
+        padding = -nbytes & mask
+        return nbytes + padding if padding <= self._largest - nbytes else self._largest
+
+    def _take_in(self) -> None:
+        """Move the returned blocks into the cache."""
+        returned = self.returned
+        while returned:
+            block: Block = returned.popleft()
+            if block.exported:
+                self._await_whole_device(block)
+            size = block.size
+            self.allocated -= block.counted
+            self.slack -= size - block.counted
+            self.cached += size
+            block.age = self._clock = self._clock + 1
+            bucket = self._buckets.get(size)
+            if bucket is None:
+                bucket = self._buckets[size] = deque()
+            bucket.append(block)
+
+    def _await_whole_device(self, block: Block) -> None:
+        """Another library's kernels may still use the block, on streams that we never saw."""
+        device = self._context.all_streams
+        if device is not None:
+            pending = block.pending or {}
+            pending[0, block.size, True, device] = device.current_event()
+            block.pending, block.stream = pending, None
+        block.exported = False
+
+    def _search(self, size: int) -> Block | None:
+        """Remove and return the smallest cached block that suits a request."""
+        # The host writes pinned memory, and no stream orders the host.
+        stream = None if self._pinned_floor else self._context.current_stream()
+        largest = size + self._slack_allowed(size)
+        while True:
+            bucket = self._buckets.get(size)
+            if bucket:
+                if _suits(bucket[-1], stream):
+                    return bucket.pop()
+                for block in list(islice(bucket, _MOST_POLLS)):
+                    if _suits(block, stream):
+                        bucket.remove(block)
+                        return block
+            if size >= min(largest, self._largest):
+                return None
+            size = self._size_class(size + 1)
+            if size > largest:
+                return None
+
+    def _slack_allowed(self, size: int) -> int:
+        is_tight = self.limit != UNLIMITED or self.allocated > self._total // 2 - size
+        if is_tight or size > _MEDIUM:
+            return 0
+        most = size // 2 if size <= _SMALL else size // 4
+        return min(most, min(_MOST_SLACK, self._total // 256) - self.slack)
+
+    def _allocate(self, size: int) -> Block:
+        """Get a new block from the backend."""
+        if self._excess() > 0:
+            self._wait_for_backlog(size)
+        self._reserve(size)
+        try:
+            try:
+                block = self._create(size)
+            except OutOfMemoryError:
+                self._context.make_room()
+                block = self._create(size)
+        except BaseException as error:
+            with self.lock:
+                self.allocated -= size
+            if isinstance(error, OutOfMemoryError):
+                reason = "the memory is full. Drop some storages or ask for less."
+                raise self._refusal(size, reason) from error.__cause__
+            raise
+        with self.lock:
+            self.peak = max(self.peak, self.allocated)
+            self.misses += 1
+        return block
+
+    def _collect_cycles(self) -> bool:
+        """Run the cycle collector, and say whether any block was held only by garbage."""
+        before = self.allocated
+        gc.collect()
+        with self.lock:
+            self._take_in()
+            return self.allocated < before
+
+    def _reserve(self, size: int) -> None:
+        """Count `size` as allocated, freeing cached blocks if the limit requires it."""
+        while True:
+            with self.lock:
+                self._take_in()
+                room = self.limit - self.allocated - self.cached
+                if size <= room:
+                    self.allocated += size
+                    return
+                if not self.cached:
+                    break
+            self.reclaim(min(size - room, UNLIMITED))
+        if self.limit == UNLIMITED:
+            raise self._refusal(size, "no address space is that large.")
+        raise self._refusal(
+            size,
+            f"the limit is {format_bytes(self.limit)}. "
+            "Drop some storages or raise the limit with set_limit().",
+        )
+
+    def _refusal(self, size: int, reason: str) -> OutOfMemoryError:
+        return OutOfMemoryError(
+            f"{self._name} cannot allocate {format_bytes(size)}: "
+            f"{format_bytes(self.allocated)} is in use and {reason}"
+        )
+
+    def _excess(self) -> int:
+        """Return how far the cache is beyond its bound."""
+        bound = self.peak if self.peak < self._most_cached else self._most_cached
+        if bound < self._pinned_floor:
+            bound = self._pinned_floor
+        room = self.limit - self.allocated
+        if room < bound:
+            bound = room if room > 0 else 0
+        return self.cached - bound
+
+    def _wait_for_backlog(self, size: int) -> None:
+        """Keep a host that runs ahead of its device from filling it with dropped, busy blocks."""
+        device = self._context.all_streams
+        if device is not None and device.open_event is not None:
+            self._context.synchronize()  # Nothing else can tell that exported blocks are idle.
+            self.collect()
+        while self.cached > max(max(self.peak, size) * 2, self._pinned_floor, MIB):
+            with self.lock:
+                oldest = next(self._oldest_first(), None)
+            if oldest is None or not _finishes_soon(oldest):
+                return
+            if not self._free_idle(self._excess(), _MOST_POLLS):
+                return
+
+    def _oldest_first(self) -> Iterator[Block]:
+        return heapq.merge(*filter(None, list(self._buckets.values())), key=attrgetter("age"))
+
+    def _free_idle(self, nbytes: int, most_polls: int) -> int:
+        """Free about `nbytes` of the oldest idle blocks, and return how much that came to."""
+        freed = 0
+        while freed < nbytes:
+            # The stack frees each block after the lock is released, even if one `free` raises.
+            with ExitStack() as frees, self.lock:
+                victims = self._choose_idle(nbytes - freed, most_polls)
+                for block in victims:
+                    self._buckets[block.size].remove(block)
+                    self.cached -= block.size
+                    freed += block.size
+                    frees.callback(self._context.call_once, block.owner.free)
+            if len(victims) < _BATCH:
+                break
+        return freed
+
+    def _choose_idle(self, nbytes: int, most_polls: int) -> list[Block]:
+        victims: dict[Block, None] = {}
+        # A block too large ever to stay would otherwise push all the others out first.
+        for size, bucket in list(self._buckets.items()):
+            for block in list(islice(bucket, _BATCH)) if size > self._most_cached else ():
+                if block.is_idle():
+                    victims[block] = None
+                    nbytes -= size
+        for block in self._oldest_first():
+            if nbytes <= 0 or most_polls <= 0 or len(victims) >= _BATCH:
+                break
+            if block in victims:
+                continue
+            if block.is_idle():
+                victims[block] = None
+                nbytes -= block.size
+            else:
+                most_polls -= 1
+        return list(victims)
+
+
+def _suits(block: Block, stream: StreamState | None) -> bool:
+    """Say whether work on `stream` may start on a cached block."""
+    if stream is not None and block.stream is stream and not stream.has_failed:
+        return True
+    return block.is_idle()
+
+
+def _finishes_soon(block: Block) -> bool:
+    """Wait for a block's work, unless its stream stands still: it may be waiting for our caller."""
+    for event in block.events():
+        stream = event.stream
+        if not event.finishes_within(0 if stream.stalled_at == stream.reached else _STALL_SECONDS):
+            stream.stalled_at = stream.reached
+            return False
+    return True

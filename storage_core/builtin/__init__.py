@@ -1,1 +1,0 @@
-"""The backends that need no plugin: `meta`, and a plain `cpu`."""

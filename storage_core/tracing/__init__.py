@@ -1,8 +1,0 @@
-"""Finds what holds the memory: `recording` watches, `report` and `timeline` present.
-
-Outside a trace nothing here is called, or even imported.
-"""
-
-from storage_core.tracing.recording import Trace, trace
-
-__all__ = ["Trace", "trace"]
