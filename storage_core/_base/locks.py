@@ -13,7 +13,6 @@ from weakref import WeakSet
 from storage_core._base import cython
 from storage_core._base.fork import after_fork
 
-
 _locks: WeakSet[Any] = WeakSet()
 
 

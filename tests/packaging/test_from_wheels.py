@@ -1,5 +1,6 @@
 """Builds every distribution as a release would, looks inside, and installs the wheels."""
 
+import os
 import sys
 import tarfile
 import zipfile
@@ -19,7 +20,8 @@ SOURCES_OF_EXTENSIONS = {".c"}
 @pytest.fixture(scope="module")
 def dist(checkout):
     """A folder with each project's sdist, and the wheel built from that sdist."""
-    run(sys.executable, "-m", "nox", "--session=wheels", cwd=checkout)
+    variables = {**os.environ, "STORAGE_CORE_PURE_PYTHON": "1"}  # Another test compiles the core.
+    run(sys.executable, "-m", "nox", "--session=wheels", cwd=checkout, env=variables)
     return checkout / "dist"
 
 

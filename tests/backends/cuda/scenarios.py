@@ -16,11 +16,12 @@ import numpy as np
 import pytest
 
 import storage_core as sc
-from storage_core._memory.staging import MOST_CHUNKS
+from storage_core._memory.staging import CHUNK_BYTES, MOST_CHUNKS
 from storage_core._runtime.plain import PlainBackend
 from tests.backends.cuda import foreign
 from tests.support import plugins
 from tests.support.cuda_simulator import ON_GPU, need_simulator
+from tests.testing.right import QueuedBackend
 
 N, MIB = 1024, 2**20
 OLD, NEW = 1, 7
@@ -80,10 +81,10 @@ def spy_on(storage):
 
 
 @functools.cache
-def host_visible_device():
-    """Open a device of another backend, whose memory the host can address."""
+def device_of(backend):
+    """Open a device of another backend."""
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as monkeypatch:
-        device = f"{plugins.install(PlainBackend, Path(folder), monkeypatch)}:0"
+        device = f"{plugins.install(backend, Path(folder), monkeypatch)}:0"
         sc.memory_stats(device)
     return device
 
@@ -135,6 +136,44 @@ def a_kernel_follows_our_work_inside_its_native_block():
 def a_users_kernel_follows_our_work():
     with being_filled().native(write=False) as view:
         assert foreign.read(view.buffer, N, view.stream) == {NEW}
+
+
+@scenario
+def a_users_write_follows_our_read():
+    storage = resident(OLD)
+    with slow_stream():
+        clone = storage.clone()
+    with storage.native(write=True) as view:
+        foreign.runtime().memsetAsync(view.buffer, NEW, N, view.stream.ptr)
+    assert (values(storage), values(clone)) == ({NEW}, {OLD})
+
+
+@scenario
+def our_write_follows_a_users_read():
+    storage, copy = resident(OLD), foreign.Buffer(N)
+    with slow_stream() as stream, storage.native(write=False) as view:
+        copy.copy_from(view.buffer, view.stream)
+    storage.fill(NEW)
+    assert (values(storage), foreign.read(copy.address, N, stream.native)) == ({NEW}, {OLD})
+
+
+@scenario
+def a_kernel_follows_our_read_inside_its_native_block():
+    storage = resident(OLD)
+    with storage.native(write=True) as view:
+        with slow_stream():
+            clone = storage.clone()
+        foreign.runtime().memsetAsync(view.buffer, NEW, N, view.stream.ptr)
+    assert (values(storage), values(clone)) == ({NEW}, {OLD})
+
+
+@scenario
+def a_kernel_follows_a_native_block_inside_its_own():
+    storage = resident(OLD)
+    with storage.native(write=True) as outer:
+        with sc.stream("cuda"), storage.native(write=True) as inner:
+            foreign.set_slowly(inner.buffer, N, NEW, inner.stream)
+        assert foreign.read(outer.buffer, N, outer.stream) == {NEW}
 
 
 @scenario
@@ -227,6 +266,23 @@ def a_download_that_failed_is_never_read_as_if_it_had_not():
     for _ in range(2):
         with simulator.failing(only="eventSynchronize"), pytest.raises(sc.BackendError):
             target.tolist()
+
+
+@scenario
+def a_download_whose_wait_raises_is_not_left_running():
+    simulator, source, target = need_simulator(), resident(NEW), pinned(OLD)
+    look = spy_on(target)
+    with slow_stream():
+        target.copy_from(source, non_blocking=True)
+    with simulator.failing(only="eventSynchronize"), pytest.raises(sc.BackendError):
+        target.tolist()
+    assert look() == {NEW}
+
+
+@scenario
+def another_backends_stream_follows_a_download():
+    device = device_of(QueuedBackend)
+    assert values(being_downloaded().to(device)) == {NEW}
 
 
 # With other libraries
@@ -335,7 +391,7 @@ def a_cache_beyond_its_bound_keeps_a_block_that_has_work():
 
 @scenario
 def a_copy_with_another_backend_is_complete_on_return():
-    near = sc.full(N, NEW, "uint8", host_visible_device())
+    near = sc.full(N, NEW, "uint8", device_of(PlainBackend))
     copy_is_complete_on_return(resident(OLD), near)
     near.fill(OLD)
     source = resident(NEW)
@@ -357,14 +413,14 @@ def a_staged_upload_is_complete_on_return():
 
 @scenario
 def staging_stays_bounded_while_uploads_outrun_the_device():
-    source, target = np.empty(N, np.uint8), resident(OLD)
+    source, target = np.empty(CHUNK_BYTES, np.uint8), resident(OLD, CHUNK_BYTES)
     before = sc.memory_stats("cuda").pinned_bytes
     with slow_stream():
         for value in range(MOST_CHUNKS + 2):
             source[:] = value
             target.copy_from(source, non_blocking=True)
     assert sc.memory_stats("cuda").pinned_bytes - before <= 64 * MIB
-    assert values(target) == {MOST_CHUNKS + 1}
+    assert values(target[:N]) == {MOST_CHUNKS + 1}
 
 
 @scenario

@@ -1,0 +1,41 @@
+"""The core installs with a C compiler or without one, and compiled code never hides an edit."""
+
+import shutil
+
+import pytest
+
+from storage_core._base import build
+from tests.support.parts import missing
+from tests.support.processes import ROOT, run_python
+
+
+@pytest.mark.install
+@pytest.mark.parametrize(
+    ("compiler", "report"), [("cc", "The core is compiled."), ("no-such-cc", "was not compiled")]
+)
+def test_the_core_is_compiled_where_it_can_be(environment, checkout, compiler, report):
+    del environment.variables["STORAGE_CORE_PURE_PYTHON"]
+    environment.variables["CC"] = compiler
+    environment.install(checkout)
+    assert report in environment.run("storage-core", "devices")
+    assert environment.run_quickstart() == {"cpu"}
+
+
+@pytest.mark.parametrize("name", ["_storage.py", "_memory/view.pxd"])
+def test_an_edited_source_is_used_in_place_of_its_compiled_module(tmp_path, name):
+    if not build.IS_COMPILED:
+        missing(f"the core is {build.DESCRIPTION}")
+    copy = shutil.copytree(ROOT / "storage_core", tmp_path / "storage_core")
+    program = f"""
+        import sys
+        sys.path.insert(0, {str(tmp_path)!r})
+        from storage_core import _storage
+        from storage_core._base import build
+        print(build.DESCRIPTION, _storage.__file__.endswith(".py"))
+    """
+    assert run_python(program).stdout == "compiled False\n"
+    with (copy / name).open("a") as source:
+        source.write("# An edit.\n")
+    assert run_python(program).stdout.endswith(
+        f"{name} has changed: reinstall to compile it True\n"
+    )
