@@ -10,6 +10,7 @@ import shutil
 import sys
 import tempfile
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 
 from Cython.Build import cythonize
@@ -73,7 +74,8 @@ def compile_into(folder: Path, work: Path) -> None:
         Extension(".".join(path.with_suffix("").parts), [str(path)], extra_compile_args=flags)
         for path in modules
     ]
-    translated = cythonize(extensions, nthreads=CORES, quiet=True, compiler_directives=DIRECTIVES)
+    translate: Callable[..., list[Extension]] = cythonize
+    translated = translate(extensions, nthreads=CORES, quiet=True, compiler_directives=DIRECTIVES)
     build(translated, "built")
     built = work / "built" / PACKAGE.name
     (built / "sources.txt").write_text("".join(lines), encoding="utf-8")

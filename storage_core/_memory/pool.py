@@ -9,6 +9,7 @@ from __future__ import annotations
 import gc
 import heapq
 import sys
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -27,7 +28,7 @@ UNLIMITED = sys.maxsize
 # How many busy blocks an allocation asks the driver about, so that its cost stays bounded.
 _MOST_POLLS = 16
 # How many blocks are freed at a time, so that emptying a large cache needs no long list.
-_BATCH = 256
+_BATCH = 64
 # A request may take a larger block. The unused bytes, or slack, cannot be reclaimed while it lives.
 # So a small request takes up to half as much again, a medium one a quarter, and a large one none.
 _SMALL, _MEDIUM = MIB, 16 * MIB
@@ -35,6 +36,8 @@ _SMALL, _MEDIUM = MIB, 16 * MIB
 _MOST_SLACK = 64 * MIB
 # How long an allocation waits for a stream that makes no progress, before it lets the cache grow.
 _STALL_SECONDS = 1.0
+
+_collecting = threading.RLock()
 
 
 class Pool:
@@ -110,10 +113,11 @@ class Pool:
                 raise
         if block is not None:
             return block
+        before = self.allocated
         try:
             return self._allocate(size)
         except OutOfMemoryError:
-            if not self._collect_cycles():
+            if self._allocated_after_collection() >= before:
                 raise
         return self._allocate(size)
 
@@ -239,13 +243,18 @@ class Pool:
             self.misses += 1
         return block
 
-    def _collect_cycles(self) -> bool:
-        """Run the cycle collector, and say whether any block was held only by garbage."""
-        before = self.allocated
-        gc.collect()
+    def _allocated_after_collection(self) -> int:
+        """Run the cycle collector, since some blocks may be held only by garbage."""
+        # A collection does nothing while another thread's is running, so wait a while for that.
+        is_locked = _collecting.acquire(timeout=_STALL_SECONDS)
+        try:
+            gc.collect()
+        finally:
+            if is_locked:
+                _collecting.release()
         with self.lock:
             self._take_in()
-            return self.allocated < before
+            return self.allocated
 
     def _reserve(self, size: int) -> None:
         """Count `size` as allocated, freeing cached blocks if the limit requires it."""

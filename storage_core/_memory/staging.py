@@ -24,7 +24,7 @@ CHUNK_BYTES = 8 * MIB
 """The largest staging buffer. A longer transfer is cut into chunks."""
 MOST_CHUNKS = STAGING_BYTES // CHUNK_BYTES
 
-_SMALLEST_BYTES = 64 * 1024
+_SMALLEST_BYTES = 4096
 
 
 class _Use:

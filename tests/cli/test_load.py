@@ -44,7 +44,7 @@ def test_tensors_memory_and_speed_are_printed(load, path):
         ["none", "float64"],
     ]
     assert table[0].endswith("6 MiB  [3, 524288]")
-    assert re.fullmatch(r"3 tensors in 6 MiB \(6291968 bytes\) on cpu\. .* [\d.]+ GB/s\.", summary)
+    assert re.fullmatch(r"3 tensors in 6 MiB \(6291520 bytes\) on cpu\. .* [\d.]+ GB/s\.", summary)
 
 
 def test_a_dry_run_prints_the_memory_of_the_real_load(load):

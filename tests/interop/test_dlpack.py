@@ -186,10 +186,10 @@ def test_an_import_can_go_straight_to_a_device(on_device):
 
 
 def test_a_producer_on_an_unknown_device_is_asked_for_a_host_copy_if_the_host_is_wanted():
-    rocm = Producer(np.arange(3), (10, 0))
-    with pytest.raises(sc.DeviceUnavailableError, match="type 10"):
-        sc.from_dlpack(rocm)
-    assert sc.from_dlpack(rocm, device="cpu").to_numpy().tolist() == [0, 1, 2]
+    metal = Producer(np.arange(3), (8, 0))
+    with pytest.raises(sc.DeviceUnavailableError, match="type 8"):
+        sc.from_dlpack(metal)
+    assert sc.from_dlpack(metal, device="cpu").to_numpy().tolist() == [0, 1, 2]
     assert rocm.requests == [{"max_version": (1, 1), "dl_device": (1, 0)}]
 
 
@@ -205,7 +205,7 @@ def test_a_producer_on_an_unknown_device_is_asked_for_a_host_copy_if_the_host_is
         ({"shape": 0}, sc.InvalidArgumentError),
         ({"data": 0}, sc.OutOfBoundsError),
         ({"byte_offset": 2**64 - 1}, sc.OutOfBoundsError),
-        ({"device_type": 10}, sc.DeviceUnavailableError),
+        ({"device_type": 8}, sc.DeviceUnavailableError),
         ({"device": None}, sc.InvalidArgumentError),
     ],
 )

@@ -18,8 +18,8 @@ def test_load_uses_no_more_threads_than_the_environment_allows(tmp_path, threads
 
         os.sched_getaffinity = lambda process: set(range(8))
         for dtype in (None, "float16"):
-            workers = {{threading.current_thread()}}
-            threading.setprofile(lambda *event: workers.add(threading.current_thread()))
+            workers = {{threading.get_native_id()}}
+            threading.setprofile(lambda *event: workers.add(threading.get_native_id()))
             assert sc.load({str(path)!r}, dtype=dtype)["d"][-1:].numpy().tolist() == [3]
             assert len(workers) <= {threads}, f"{{len(workers)}} threads"
     """
