@@ -190,7 +190,7 @@ def test_a_producer_on_an_unknown_device_is_asked_for_a_host_copy_if_the_host_is
     with pytest.raises(sc.DeviceUnavailableError, match="type 8"):
         sc.from_dlpack(metal)
     assert sc.from_dlpack(metal, device="cpu").to_numpy().tolist() == [0, 1, 2]
-    assert rocm.requests == [{"max_version": (1, 1), "dl_device": (1, 0)}]
+    assert metal.requests == [{"max_version": (1, 1), "dl_device": (1, 0)}]
 
 
 @pytest.mark.parametrize(
