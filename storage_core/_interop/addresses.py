@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import TypeVar, cast
+
 from storage_core._interop import capsules, export_index
 from storage_core._memory import ordering
 from storage_core._memory.devices import get_context, host_context, open_contexts
 from storage_core._memory.view import StridedView
 from storage_core._runtime.context import DeviceContext
 from storage_core._runtime.streams import StreamState
+from storage_core.backend import CurrentDevice
 from storage_core.errors import CopyRequiredError, DeviceUnavailableError
+
+T = TypeVar("T")
 
 CUDA = 2
 
 # DLPack's device types, for the kinds that it names.
-_TYPES = {"cpu": 1, "cuda": CUDA, "opencl": 4, "wgpu": 15}
+_TYPES = {"cpu": 1, "cuda": CUDA, "opencl": 4, "rocm": 10, "wgpu": 15}
 _OTHER_TYPE = 12
 # Page-locked memory of CUDA and ROCm is host memory, and managed memory is CUDA's.
 _SAME_AS = {3: 1, 11: 1, 13: CUDA}
@@ -39,6 +45,18 @@ def context_of(device: tuple[int, int]) -> DeviceContext:
         f"No open device takes memory of DLPack device type {code}, id {index}. "
         "Name that device with device=, or adopt the buffer with from_native()."
     )
+
+
+def any_cuda_context() -> DeviceContext:
+    """Return one that is open already, if possible: opening another GPU takes memory on it."""
+    known = [dl_device(context) for context in open_contexts() if context.dlpack is not None]
+    return context_of(next((device for device in known if device[0] == CUDA), (CUDA, 0)))
+
+
+def as_current(context: DeviceContext, ask: Callable[[], T]) -> T:
+    """Ask a producer with its device current, which is where torch and CuPy order an export."""
+    current: CurrentDevice | None = context.capabilities[CurrentDevice]
+    return ask() if current is None else cast(T, context.call_once(current.call_as_current, ask))
 
 
 def numbered_stream(context: DeviceContext, number: int | None) -> StreamState:

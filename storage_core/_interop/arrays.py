@@ -42,6 +42,8 @@ def to_array(view: StridedView) -> NDArray:
     if block.pinned_for is not None and block.arrays is not None:
         block.pinned_for.require_usable()  # A forked child may not have these pages.
         block.arrays[weakref.ref(base, block.arrays.pop)] = view.low, view.high
+        if block.pinned_for.dlpack is not None:
+            block.exported = True  # torch may start an upload from it, and let go of the array.
     if block.pending is not None:
         wait_for(None, view, not view.readonly, False)
     # External memory is known by its arrays' bases alone, so that a second import stays apart.

@@ -40,15 +40,17 @@ def import_array(producer: object, interface: Any) -> Imported:
         raise InvalidArgumentError(f"The CUDA array interface is malformed: {error!r}.") from error
     if interface.get("mask") is not None:
         raise InvalidArgumentError("The CUDA array has a mask. Apply it or drop it first.")
-    if dtype.kind == "V":
-        # The interface has no name for bfloat16 and float8, but the producer's dtype has.
+    if dtype.type is np.void:
+        # The interface has no code for bfloat16 and float8, but the producer's dtype has a name.
         dtype = dtypes.resolve(getattr(producer, "dtype", dtype))
     address = as_size(address or 0, "The address")
-    context = addresses.context_of((addresses.CUDA, 0))
+    context = addresses.any_cuda_context()
     if 0 not in shape:
         assert context.dlpack is not None
         index = context.call_with_user_input(context.dlpack.index_of, address)
         context = get_context(f"{context.device.kind}:{index}")
+        # CuPy names a stream of the current device, whichever device the array is on.
+        stream = addresses.as_current(context, lambda: _stream_of(producer))
     producer_stream = None if stream is None else addresses.numbered_stream(context, stream)
     strides = None if strides is None else as_axes(strides, "strides")
     source = wrap_external(
@@ -58,16 +60,20 @@ def import_array(producer: object, interface: Any) -> Imported:
     return source
 
 
+def _stream_of(producer: Any) -> Any:
+    return producer.__cuda_array_interface__.get("stream")
+
+
 def _describe(view: StridedView, address: int) -> dict[str, Any]:
     """Return the interface of a view whose allocation starts at `address`."""
     dtype = view.dtype
     strides = None if view.is_contiguous else tuple(s * dtype.itemsize for s in view.strides)
-    typestr = f"<V{dtype.itemsize}" if dtypes.is_extended(dtype) else dtype.str
+    # The interface has no code for bfloat16 and float8. CuPy takes their names, and others refuse.
+    typestr = dtypes.name_of(dtype) if dtypes.is_extended(dtype) else dtype.str
     return {
         "version": 3,
         "data": (address + view.start, view.readonly),
         "typestr": typestr,
-        "descr": [("", typestr)],
         "shape": view.shape,
         "strides": strides,
     }

@@ -140,13 +140,17 @@ def import_array(producer: Any, *, share: bool, to_host: bool) -> Imported:
         context, options["dl_device"] = host_context(), capsules.CPU
     ours = None if context.is_host else context.current_stream()
     stream = {} if ours is None else {"stream": addresses.stream_number(ours, context)}
+
+    def ask(**keywords: object) -> Any:
+        return addresses.as_current(context, lambda: _ask(producer, "__dlpack__", **keywords))
+
     try:
-        capsule = _ask(producer, "__dlpack__", max_version=capsules.VERSION, **options, **stream)
+        capsule = ask(max_version=capsules.VERSION, **options, **stream)
     except StorageError as error:
         # A subclass, such as Arrow's, is about the data and not about the keywords.
         if type(error.__cause__) is not TypeError:
             raise
-        capsule = _ask(producer, "__dlpack__", **stream)  # It predates the newer keywords.
+        capsule = ask(**stream)  # It predates the newer keywords.
 
     contents, owner = capsules.consume(capsule)
     address, device, dtype, shape, strides, readonly = contents

@@ -81,6 +81,7 @@ def _add_pools(context: DeviceContext, host: DeviceContext | None) -> None:
             DeviceInfo("pinned", host.info.total_bytes),
             partial(_new_pinned_block, context, host),
             STAGING_BYTES,
+            lambda: [other for other in open_contexts() if other.backend is context.backend],
         )
     context.make_room = partial(_make_room, context)
     context.pool = Pool(str(context.device), context, context.info, partial(_new_block, context))

@@ -11,7 +11,7 @@ cdef class Pool:
     cdef public object returned
     cdef public Lock lock
     cdef public Py_ssize_t allocated, cached, slack, peak, hits, misses, limit
-    cdef Py_ssize_t _pinned_floor, _total, _largest, _most_cached, _clock
+    cdef Py_ssize_t _pinned_floor, _floor, _total, _largest, _most_cached, _clock
     cdef DeviceContext _context
     cdef dict _buckets
 

@@ -19,6 +19,7 @@ from operator import attrgetter
 from storage_core._base.locks import new_lock
 from storage_core._base.sizes import MIB, format_bytes
 from storage_core._memory.block import Block
+from storage_core._memory.exported import ExportedBlocks
 from storage_core._runtime.context import DeviceContext
 from storage_core._runtime.streams import StreamState
 from storage_core.backend import DeviceInfo
@@ -57,8 +58,12 @@ class Pool:
         info: DeviceInfo,
         create: Callable[[int], Block],
         pinned_floor: int = 0,
+        users: Callable[[], list[DeviceContext]] | None = None,
     ) -> None:
-        """`pinned_floor` marks a pool of pinned memory, which may always cache that much."""
+        """`pinned_floor` marks a pool of pinned memory, which may always cache that much.
+
+        `users` lists the devices that can reach the memory, if others than `context` can.
+        """
         self.returned: deque[Block] = deque()
         self.lock = new_lock()
         self.allocated = self.cached = self.slack = self.peak = self.hits = self.misses = 0
@@ -66,7 +71,8 @@ class Pool:
         self._name = name
         self._context = context
         self._create = create
-        self._pinned_floor = pinned_floor
+        self._pinned_floor = self._floor = pinned_floor
+        self._exported = ExportedBlocks(users or (lambda: [context]))
         self._total = min(info.total_bytes or UNLIMITED, UNLIMITED)
         self._largest = min(info.max_allocation or UNLIMITED, UNLIMITED)
         self._most_cached = self._total // 8
@@ -113,6 +119,8 @@ class Pool:
                 raise
         if block is not None:
             return block
+        if self._exported.wait_if_due(size, self._excess() > 0):
+            return self.take(nbytes)
         before = self.allocated
         try:
             return self._allocate(size)
@@ -129,6 +137,7 @@ class Pool:
 
     def empty(self) -> None:
         """Wait for the work on the cached blocks, and free them."""
+        self._floor = self._pinned_floor
         self.reclaim(UNLIMITED)
 
     def reclaim(self, nbytes: int) -> None:
@@ -173,7 +182,8 @@ class Pool:
         while returned:
             block: Block = returned.popleft()
             if block.exported:
-                self._await_whole_device(block)
+                room = min(self._exported.add(block), self._most_cached)
+                self._floor = max(self._floor, room)
             size = block.size
             self.allocated -= block.counted
             self.slack -= size - block.counted
@@ -183,15 +193,6 @@ class Pool:
             if bucket is None:
                 bucket = self._buckets[size] = deque()
             bucket.append(block)
-
-    def _await_whole_device(self, block: Block) -> None:
-        """Another library's kernels may still use the block, on streams that we never saw."""
-        device = self._context.all_streams
-        if device is not None:
-            pending = block.pending or {}
-            pending[0, block.size, True, device] = device.current_event()
-            block.pending, block.stream = pending, None
-        block.exported = False
 
     def _search(self, size: int) -> Block | None:
         """Remove and return the smallest cached block that suits a request."""
@@ -285,8 +286,8 @@ class Pool:
     def _excess(self) -> int:
         """Return how far the cache is beyond its bound."""
         bound = self.peak if self.peak < self._most_cached else self._most_cached
-        if bound < self._pinned_floor:
-            bound = self._pinned_floor
+        if bound < self._floor:
+            bound = self._floor
         room = self.limit - self.allocated
         if room < bound:
             bound = room if room > 0 else 0
@@ -294,11 +295,7 @@ class Pool:
 
     def _wait_for_backlog(self, size: int) -> None:
         """Keep a host that runs ahead of its device from filling it with dropped, busy blocks."""
-        device = self._context.all_streams
-        if device is not None and device.open_event is not None:
-            self._context.synchronize()  # Nothing else can tell that exported blocks are idle.
-            self.collect()
-        while self.cached > max(max(self.peak, size) * 2, self._pinned_floor, MIB):
+        while self.cached > max(max(self.peak, size) * 2, self._floor, MIB):
             with self.lock:
                 oldest = next(self._oldest_first(), None)
             if oldest is None or not _finishes_soon(oldest):

@@ -17,6 +17,7 @@ GROUP = "storage_core.backends"
 _EXTRAS = {
     "cuda": " For CUDA 13, the extra is cuda13.",
     "opencl": " The extra pocl also brings a driver.",
+    "rocm": "",
     "wgpu": "",
 }
 

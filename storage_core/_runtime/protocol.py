@@ -26,7 +26,10 @@ CAPABILITIES: tuple[type, ...] = (
     protocols.Gather,
 )
 # Younger than the first backends, some of which answer every protocol with the same object.
-_LATER_CAPABILITIES: tuple[type, ...] = (protocols.Compiler,)
+_LATER_CAPABILITIES: tuple[type, ...] = (
+    protocols.CurrentDevice,
+    protocols.Compiler,
+)
 CAPABILITIES += _LATER_CAPABILITIES
 _ACCEPTED_VERSIONS = range(1, API_VERSION + 1)
 

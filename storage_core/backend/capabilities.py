@@ -6,7 +6,7 @@ The promises made to `StorageHandle` hold here too. A fast path declines by retu
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from types import NotImplementedType
 from typing import Any, Protocol
 
@@ -129,6 +129,13 @@ class DLPack(Protocol):
 
     def numbered_stream(self, number: int | None) -> Stream:
         """Wrap the stream that another library named, or raise ValueError. Never given -1."""
+
+
+class CurrentDevice(Protocol):
+    """For runtimes with a current device, on which other libraries order their exports."""
+
+    def call_as_current(self, function: Callable[[], Any]) -> Any:
+        """Return `function()`, called with this device current. Then restore the thread's own."""
 
 
 class Fill(Protocol):

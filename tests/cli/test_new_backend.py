@@ -11,7 +11,7 @@ import pytest
 
 from storage_core._cli import main
 from tests.packaging.environment import Environment
-from tests.packaging.projects import PLUGINS
+from tests.packaging.projects import SIBLINGS
 from tests.support import plugins
 from tests.support.parts import MINILM, need_checkpoint, need_module
 from tests.support.processes import ROOT
@@ -91,10 +91,10 @@ def test_a_bad_name_is_refused(kind, tmp_path, capsys):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("kind", ["meta", "xpu", *(folder.name for folder in PLUGINS.values())])
+@pytest.mark.parametrize("kind", ["meta", "xpu", *(folder.name for folder in SIBLINGS.values())])
 def test_our_own_kinds_are_taken(kind, tmp_path, capsys):
     assert generate(kind, tmp_path) != 0
-    assert "is taken by storage-core" in capsys.readouterr().err
+    assert "is taken by storage-core." in capsys.readouterr().err
     assert not list(tmp_path.iterdir())
 
 

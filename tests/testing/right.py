@@ -60,6 +60,9 @@ class Capabilities:
     def allocate(self, nbytes):
         return Pinned(nbytes)
 
+    def call_as_current(self, function):
+        return function()
+
     def problem(self):
         return None
 

@@ -171,6 +171,11 @@ def compiler_problem_is_a_flag(self):
     return False
 
 
+@fault(right.Capabilities, "call_as_current", "call_as_current_is_transparent", "call_as_current c")
+def call_as_current_drops_the_result(self, function):
+    function()
+
+
 @fault(right.Capabilities, "copy_peer", "a_peer_copy_changes_exactly_its_range", "copy_peer puts")
 def peer_copy_swaps_its_offsets(self, target, offset, source, start, nbytes, stream):
     target.copy_from(start, source, offset, nbytes, stream)

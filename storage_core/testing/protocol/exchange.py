@@ -4,7 +4,16 @@ from __future__ import annotations
 
 import numpy as np
 
-from storage_core.backend import Adoption, DLPack, HostMemory, PeerCopy, Pinning, Runtime, Streams
+from storage_core.backend import (
+    Adoption,
+    CurrentDevice,
+    DLPack,
+    HostMemory,
+    PeerCopy,
+    Pinning,
+    Runtime,
+    Streams,
+)
 from storage_core.testing.probe import DeviceTests, Probe
 from storage_core.testing.protocol.fast_paths import require_done_or_declined
 from storage_core.testing.protocol.required import SIZE
@@ -134,3 +143,11 @@ class ExchangeTests(DeviceTests):
         relay.receive(numbered)
         numbered.synchronize()
         relay.require_arrival("numbered_stream gives the stream with that number", original)
+
+    def test_call_as_current_is_transparent(self, probe: Probe) -> None:
+        current, calls = probe.need(CurrentDevice), iter(range(9))
+        results = [current.call_as_current(calls.__next__) for _ in range(2)]
+        rule = "call_as_current calls its function once, and returns the result"
+        require(results == [0, 1], rule, f"two calls of a counter gave {results}")
+        with require_error("call_as_current lets its function's error through", KeyError):
+            current.call_as_current({}.popitem)

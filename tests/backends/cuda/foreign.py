@@ -74,6 +74,14 @@ def read(address, nbytes, stream):
     return set(host.tolist())
 
 
+def upload_like_torch(array, stream, device=0):
+    """Start a non-blocking upload to a new Buffer, and keep no reference to its source."""
+    target, kind = Buffer(array.nbytes, device=device), runtime().memcpyHostToDevice
+    with current_device(device):
+        runtime().memcpyAsync(target.address, array.ctypes.data, array.nbytes, kind, stream.ptr)
+    return target
+
+
 class Buffer:
     """Device bytes that are not ours, freed with the object."""
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 WAITS = {
     *("wait", "synchronize", "drain", "confirm", "keep", "wait_for", "note", "_note_step"),
     *("hold_back_launches", "_note_launch", "_finish_step", "_finish_if_exported"),
-    *("prepare_for_host", "_await_whole_device", "eventRecord", "eventSynchronize"),
+    *("prepare_for_host", "eventRecord", "eventSynchronize"),
     *("streamWaitEvent", "streamSynchronize", "deviceSynchronize"),
 }
 # Calls that ask if work has ended, and the answer that says it has.
@@ -88,6 +88,8 @@ def _without_wait(node):
         case ast.Compare(ast.Attribute(ast.Name("newest"), "pending")):
             return ast.Constant(True)
         case ast.Assign([ast.Attribute(attr="exported")], ast.Constant(True)):
+            return ast.Pass()
+        case ast.Assign([ast.Attribute(attr="pending")], ast.Dict([_, *_])):
             return ast.Pass()
     return None
 

@@ -360,10 +360,20 @@ def an_exported_block_is_not_reused_under_its_consumers_kernel():
 def exported_blocks_do_not_pile_up():
     sc.reset_peak("cuda")
     size = sc.memory_stats("cuda").allocated_bytes + N
-    for _ in range(12):
+    for _ in range(40):
         sc.empty(size, "uint8", "cuda").__dlpack__()
     stats = sc.memory_stats("cuda")
-    assert stats.cached_bytes <= 3 * stats.peak_bytes
+    assert stats.cached_bytes <= 12 * stats.peak_bytes  # That many share a wait.
+    sc.empty_cache("cuda")
+
+
+@scenario
+def exported_pinned_memory_is_not_reused_under_its_consumers_upload():
+    consumer = foreign.new_stream()
+    foreign.delay(consumer)
+    copy = foreign.upload_like_torch(pinned(OLD).numpy(), consumer)
+    pinned(NEW)
+    assert foreign.read(copy.address, N, consumer) == {OLD}
 
 
 @scenario

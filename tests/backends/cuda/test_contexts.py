@@ -23,7 +23,7 @@ PROGRAM = """
 
     assert sc.astensor(Foreign()).to_numpy().tolist() == values.T.tolist()
     del tensor, halves
-    sc.devices(), sc.synchronize("cuda:1"), sc.empty_cache()
+    sc.devices(), sc.synchronize(), sc.empty_cache()
     runtime = simulator.runtime
     print(runtime.contexts, runtime.getDevice(), simulator.driver.ctxGetCurrent())
 """

@@ -18,6 +18,7 @@ MODULES = [
     "storage_core._interop.addresses",
     "storage_core._interop.arrays",
     "storage_core._memory.access",
+    "storage_core._memory.exported",
     "storage_core._memory.ordering",
     "storage_core._memory.pool",
     "storage_core._memory.staging",

@@ -90,7 +90,29 @@ def wrapping_a_foreign_stream_does_not_destroy_it(cupy):
     theirs.native.synchronize()
 
 
+def cupy_gets_the_dtypes_that_the_array_interface_cannot_name(cupy):
+    for dtype in ("bfloat16", "float8_e4m3fn"):
+        array = cupy.asarray(sc.full(4, 1.5, dtype, "cuda"))
+        assert (array.dtype.name, array.get().tolist()) == (dtype, [1.5] * 4)
+
+
+def we_import_from_a_gpu_that_is_not_current(cupy):
+    last = cupy.cuda.runtime.getDeviceCount() - 1
+    with cupy.cuda.Device(last):
+        array, producer = cupy.zeros(6, "uint8"), cupy.cuda.Stream(non_blocking=True)
+        cupy.cuda.Stream.null.synchronize()
+        producer.use()
+        foreign.delay(producer, last)
+        cupy.cuda.runtime.memsetAsync(array.data.ptr, 7, 6, producer.ptr)
+    assert sc.from_dlpack(array).to_numpy().tolist() == [7] * 6
+    assert cupy.cuda.runtime.getDevice() == 0
+    with cupy.cuda.Device(last):
+        cupy.cuda.Stream.null.use()
+
+
 CHECKS = [
+    cupy_gets_the_dtypes_that_the_array_interface_cannot_name,
+    we_import_from_a_gpu_that_is_not_current,
     kernels_and_copies_go_through_cupy,
     cupy_imports_our_memory_in_stream_order,
     cupy_takes_strides_and_outlives_our_tensor,

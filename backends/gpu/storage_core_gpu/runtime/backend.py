@@ -58,6 +58,7 @@ def _capabilities_of(allocator: Allocator) -> dict[type, object]:
         protocols.PeerCopy: CudaPeerCopy(device),
         protocols.Adoption: exchange,
         protocols.DLPack: exchange,
+        protocols.CurrentDevice: exchange,
         protocols.Fill: kernels,
         protocols.Convert: kernels,
         protocols.Gather: kernels,

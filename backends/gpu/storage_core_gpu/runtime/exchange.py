@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from numbers import Integral
 
@@ -23,7 +23,7 @@ class _NumberedStream:
 
 
 class CudaExchange:
-    """The `Adoption` and `DLPack` capabilities."""
+    """The `Adoption`, `DLPack` and `CurrentDevice` capabilities."""
 
     def __init__(self, device: Device, streams: CudaStreams) -> None:
         self._device = device
@@ -78,10 +78,13 @@ class CudaExchange:
             )
         return self._streams.wrap(_NumberedStream(number))
 
+    def call_as_current(self, function: Callable[[], object]) -> object:
+        return self._device.call(function)
+
     def _owner_of(self, address: int) -> int | None:
         if not 0 < address < 2**63:
             return None
-        # Any GPU can answer, and the core asks the first, which must not get a context for it.
+        # Any GPU can answer, and none should get a context just for that.
         runtime = self._device.runtime
         memory = self._device.ask_any(runtime.pointerGetAttributes, address)
         on_device = memory.type in (runtime.memoryTypeDevice, runtime.memoryTypeManaged)
