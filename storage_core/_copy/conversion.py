@@ -1,6 +1,7 @@
 """Converts packed elements to another dtype, in bounded chunks unless one kernel can do it all.
 
-Between the host and a device the host converts, so the device holds nothing but the result.
+Between the host and a card, the narrower dtype crosses the link if a chunk of it fits on the card.
+Otherwise the host converts, so the device holds nothing but the result.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from storage_core._memory import staging
 from storage_core._memory.access import submit
 from storage_core._memory.ordering import wait_for
 from storage_core._memory.view import StridedView
+from storage_core.errors import OutOfMemoryError
 
 
 def convert(target: StridedView, source: StridedView, flags: int = 0) -> None:
@@ -26,6 +28,8 @@ def convert(target: StridedView, source: StridedView, flags: int = 0) -> None:
     for first in range(0, source.size, count):
         after = target.part(first * target.itemsize, count * target.itemsize, target.dtype)
         before = source.part(first * source.itemsize, count * source.itemsize, source.dtype)
+        if convert_beyond_link(after, before, flags):
+            continue
         if to is origin or to.is_host or origin.is_host or to.convert is None:
             _convert_through_host(after, before)
         else:
@@ -34,6 +38,36 @@ def convert(target: StridedView, source: StridedView, flags: int = 0) -> None:
                 convert(after, scratch.part(0, before.nbytes, before.dtype))
     if origin.is_host and not flags & routes.NON_BLOCKING:
         wait_for(None, target, False, False)
+
+
+def convert_beyond_link(target: StridedView, source: StridedView, flags: int) -> bool:
+    """Convert a chunk on a card, if the host has the narrower end. Say whether that was done."""
+    narrow, wide = (source, target) if source.itemsize < target.itemsize else (target, source)
+    card = wide.allocation.context
+    if (
+        not narrow.allocation.context.is_host
+        or narrow.itemsize == wide.itemsize
+        or wide.dtype.kind == "c"
+        or card.convert is None
+        # Staging pays only where the device has memory of its own.
+        or card.pinning is None
+        or card.pinning.stage_from is None
+        or card.pool.limit - card.pool.allocated < 2 * aligned(narrow.nbytes)
+    ):
+        return False
+    try:
+        room = staging.scratch(card, narrow.nbytes)
+    except OutOfMemoryError:
+        return False
+    with room as scratch:
+        middle = scratch.part(0, narrow.nbytes, narrow.dtype)
+        if narrow is source:
+            routes.copy_bytes(middle, source, flags | routes.NON_BLOCKING)
+            return _convert_on_device(target, middle)
+        if not _convert_on_device(middle, source):
+            return False
+        routes.copy_bytes(target, middle, flags)
+        return True
 
 
 def _convert_on_device(target: StridedView, source: StridedView) -> bool:

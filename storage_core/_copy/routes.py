@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 
 from storage_core._memory import staging
-from storage_core._memory.access import FLUSH, WAIT, submit
+from storage_core._memory.access import FLUSH, QUEUE, WAIT, submit
 from storage_core._memory.ordering import wait_for
 from storage_core._memory.staging import CHUNK_BYTES
 from storage_core._memory.view import StridedView
@@ -29,10 +29,11 @@ def copy_bytes(target: StridedView, source: StridedView, flags: int = 0) -> None
         _between_devices(target, source)
 
 
-def upload(target: StridedView, source: StridedView, *, wait: bool) -> None:
+def upload(target: StridedView, source: StridedView, *, wait: bool, flush: bool = True) -> None:
     """Copy straight from memory that the host can address."""
     context, write = target.allocation.context, target.allocation.block.handle.write
-    submit(context, target, source, write, (target.start, source.memory()), WAIT if wait else FLUSH)
+    then = WAIT if wait else FLUSH if flush else QUEUE
+    submit(context, target, source, write, (target.start, source.memory()), then)
     context.count_transfer(source.nbytes, 0)
 
 
@@ -79,7 +80,7 @@ def _within_device(context: DeviceContext, target: StridedView, source: StridedV
 def _from_host(device: DeviceContext, target: StridedView, source: StridedView, flags: int) -> None:
     non_blocking = bool(flags & NON_BLOCKING) and device.streams is not None
     if flags & FROM_STAGING:
-        upload(target, source, wait=False)
+        upload(target, source, wait=False, flush=False)  # The buffer gets one event for them all.
     elif _is_pinned_for(device, source):
         if non_blocking and _has_array(source):
             _staged_upload(device, target, source, non_blocking)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from storage_core._base.dtypes import DType
 from storage_core._base.sizes import ALIGNMENT, aligned
-from storage_core._copy.conversion import convert
+from storage_core._copy.conversion import convert, convert_beyond_link
 from storage_core._copy.operations import copy
 from storage_core._copy.routes import FROM_STAGING
 from storage_core._io import workers
@@ -128,6 +128,8 @@ def _read_through(buffer: StridedView, chunk: _Chunk, context: DeviceContext) ->
     for (target, stored, _), arrived in zip(chunk.parts, arrivals, strict=True):
         ready = arrived
         if target.dtype is not stored:
+            if convert_beyond_link(target, arrived, FROM_STAGING):
+                continue
             # Converting straight to a device would wait for a second buffer while holding this one.
             ready = target if context.is_host else take(target.nbytes, target.dtype)
             convert(ready, arrived)

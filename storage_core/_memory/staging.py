@@ -91,6 +91,9 @@ def host_buffer(context: DeviceContext, nbytes: int) -> Iterator[StridedView]:
                 yield view
             finally:
                 use.events = view.allocation.block.events()
+            for event in use.events:
+                if not event.is_known_done():
+                    event.recorded()
 
 
 def scratch(context: DeviceContext, nbytes: int) -> Scratch:

@@ -203,7 +203,7 @@ def test_staging_stays_bounded_behind_a_slow_device(simulator, path):
     sc.load(path, "cuda:0", "float32")
     after = sc.memory_stats("cuda:0")
     assert 0 < after.pinned_bytes - before.pinned_bytes <= 64 * MIB
-    assert after.uploaded_bytes - before.uploaded_bytes == 160 * MIB
+    assert after.uploaded_bytes - before.uploaded_bytes == 80 * MIB  # The GPU widens them.
     sc.empty_cache()
 
 

@@ -61,3 +61,55 @@ def test_a_batch_is_one_launch_that_neither_waits_nor_keeps_memory(simulator, co
     rig.stream.synchronize()
     assert (calls["launchKernel"], simulator.live_allocations()) == (1, live)
     rig.close()
+
+
+def test_many_small_background_uploads_do_not_block(simulator):
+    with simulator.hold():
+        targets = [
+            sc.asstorage(np.full(8, number)).to("cuda", non_blocking=True) for number in range(100)
+        ]
+    assert [target.tolist() for target in targets] == [[number] * 8 for number in range(100)]
+
+
+@pytest.fixture
+def fresh(simulator, install_backend):
+    """Give a GPU that has only its default stream, and nothing cached."""
+    device = install_backend(CudaBackend)
+    yield device
+    sc.empty_cache(device)
+
+
+@pytest.mark.parametrize("dtype", [None, "float32"])
+def test_a_load_needs_no_malloc_and_no_event_for_each_tensor(fresh, counting, tmp_path, dtype):
+    arrays = {str(number): np.full(576, number, "float16") for number in range(200)}
+    sc.save(tmp_path / "model.safetensors", arrays)
+    with counting() as calls:
+        tensors = sc.load(tmp_path / "model.safetensors", fresh, dtype)
+    assert calls["malloc"] == 0
+    assert calls["eventRecord"] <= 2
+    assert sc.memory_stats(fresh).uploaded_bytes == 200 * 576 * 2
+    assert all(set(tensor.to_numpy()) == {int(name)} for name, tensor in tensors.items())
+
+
+@pytest.mark.parametrize(("host", "device"), [("float16", "float32"), ("float32", "float16")])
+@pytest.mark.parametrize("pinned", [False, True])
+def test_the_narrower_dtype_crosses_the_link_both_ways(simulator, fresh, host, device, pinned):
+    values = (np.arange(2**20 + 3) % 2039).astype(host)
+    source = sc.asstorage(values).pin(fresh) if pinned else sc.asstorage(values.copy())
+    simulator.delay()
+    resident = source.to(fresh, device)
+    source.fill(0)
+    assert np.array_equal(resident.to("cpu", host).numpy(), values)
+    stats = sc.memory_stats(fresh)
+    assert stats.uploaded_bytes == stats.downloaded_bytes == 2 * len(values)
+    assert stats.peak_bytes <= resident.nbytes * 1.07 + 2**21
+
+
+@pytest.mark.parametrize("is_limited", [True, False], ids=["at the limit", "device full"])
+def test_the_host_converts_when_no_scratch_fits(simulator, fresh, is_limited):
+    values = np.arange(1024, dtype="float16")
+    sc.set_limit(fresh, 4096 if is_limited else None)
+    with simulator.room(0, 2**20 if is_limited else 4096):
+        resident = sc.asstorage(values).to(fresh, "float32")
+        assert np.array_equal(resident.to("cpu", "float16").numpy(), values)
+    assert sc.memory_stats(fresh).uploaded_bytes == 4096
