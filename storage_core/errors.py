@@ -32,7 +32,7 @@ class DTypeMismatchError(StorageError, TypeError):
 
 
 class UnsupportedDTypeError(StorageError, TypeError):
-    """The dtype is not one of the 17, or the conversion would drop an imaginary part."""
+    """The dtype is not one of the 20, or the conversion would drop an imaginary part."""
 
 
 class ShapeMismatchError(StorageError, ValueError):

@@ -9,3 +9,5 @@ cpdef convert(StridedView target, StridedView source, int flags=*)
 
 @cython.locals(context=DeviceContext)
 cdef bint _convert_on_device(StridedView target, StridedView source) except -1
+
+cdef _kernel_for(DeviceContext context, name, source_name)

@@ -8,13 +8,15 @@ from __future__ import annotations
 
 import numpy as np
 
-from storage_core._base.dtypes import name_of
+from storage_core._base.dtypes import LATER_NAMES, name_of
 from storage_core._base.sizes import aligned
 from storage_core._copy import routes
 from storage_core._memory import staging
 from storage_core._memory.access import submit
 from storage_core._memory.ordering import wait_for
 from storage_core._memory.view import StridedView
+from storage_core._runtime.context import DeviceContext
+from storage_core.backend import Convert
 from storage_core.errors import OutOfMemoryError
 
 
@@ -23,6 +25,7 @@ def convert(target: StridedView, source: StridedView, flags: int = 0) -> None:
     to, origin = target.allocation.context, source.allocation.context
     if to is origin and _convert_on_device(target, source):
         return
+    kernel = _kernel_for(to, name_of(target.dtype), name_of(source.dtype))
     # Half a staging buffer holds a chunk, so that one buffer can hold it both before and after.
     count = staging.CHUNK_BYTES // 2 // max(target.itemsize, source.itemsize)
     for first in range(0, source.size, count):
@@ -30,7 +33,7 @@ def convert(target: StridedView, source: StridedView, flags: int = 0) -> None:
         before = source.part(first * source.itemsize, count * source.itemsize, source.dtype)
         if convert_beyond_link(after, before, flags):
             continue
-        if to is origin or to.is_host or origin.is_host or to.convert is None:
+        if to is origin or to.is_host or origin.is_host or kernel is None:
             _convert_through_host(after, before)
         else:
             with staging.scratch(to, before.nbytes) as scratch:
@@ -48,7 +51,7 @@ def convert_beyond_link(target: StridedView, source: StridedView, flags: int) ->
         not narrow.allocation.context.is_host
         or narrow.itemsize == wide.itemsize
         or wide.dtype.kind == "c"
-        or card.convert is None
+        or _kernel_for(card, name_of(target.dtype), name_of(source.dtype)) is None
         # Staging pays only where the device has memory of its own.
         or card.pinning is None
         or card.pinning.stage_from is None
@@ -70,20 +73,29 @@ def convert_beyond_link(target: StridedView, source: StridedView, flags: int) ->
         return True
 
 
+def _kernel_for(context: DeviceContext, name: str, source_name: str) -> Convert | None:
+    if name not in LATER_NAMES and source_name not in LATER_NAMES:
+        return context.convert
+    kernel = context.extended_convert
+    return kernel if kernel is not None and {name, source_name} <= set(kernel.dtypes) else None
+
+
 def _convert_on_device(target: StridedView, source: StridedView) -> bool:
     """Convert without leaving the device, and say whether that was possible."""
     context = target.allocation.context
-    if context.convert is not None:
+    name, source_name = name_of(target.dtype), name_of(source.dtype)
+    kernel = _kernel_for(context, name, source_name)
+    if kernel is not None:
         arguments = (
             target.allocation.block.handle,
             target.start,
-            name_of(target.dtype),
+            name,
             source.allocation.block.handle,
             source.start,
-            name_of(source.dtype),
+            source_name,
             source.nbytes // source.itemsize,
         )
-        if submit(context, target, source, context.convert.convert, arguments):
+        if submit(context, target, source, kernel.convert, arguments):
             return True
     if context.host_memory is None:
         return False

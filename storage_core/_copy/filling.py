@@ -1,25 +1,36 @@
-"""Fills a view where the backend has no fill for it, by copying."""
+"""Repeats one element over a view, with the backend's fill or else by copying."""
 
 from __future__ import annotations
 
 from storage_core._copy import routes
 from storage_core._copy.strided import copy_strided
 from storage_core._memory import staging
-from storage_core._memory.devices import host_context
+from storage_core._memory.access import submit
 from storage_core._memory.view import StridedView
 
 _SEED_BYTES = 64 * 1024
 
 
 def repeat(target: StridedView, pattern: bytes) -> None:
+    context = target.allocation.context
     if not target.is_contiguous:
-        with staging.scratch(host_context(), target.itemsize) as scratch:
-            scratch.memory()[:] = pattern
-            element = scratch.part(0, target.itemsize, target.dtype)
-            everywhere = element.at(0, target.shape, (0,) * len(target.shape))
-            copy_strided(target, everywhere, routes.NON_BLOCKING)
+        _broadcast(target, pattern)
         return
-    # Write a little, and then let the device double it.
+    arguments = target.allocation.block.handle, target.start, target.nbytes, pattern
+    if context.fill is None or not submit(context, target, None, context.fill.fill, arguments):
+        _double(target, pattern)
+
+
+def _broadcast(target: StridedView, pattern: bytes) -> None:
+    """Fill one element of scratch memory, and copy that to every element."""
+    with staging.scratch(target.allocation.context, target.itemsize) as scratch:
+        repeat(scratch, pattern)
+        element = scratch.part(0, target.itemsize, target.dtype)
+        copy_strided(target, element.at(0, target.shape, (0,) * len(target.shape)), 0)
+
+
+def _double(target: StridedView, pattern: bytes) -> None:
+    """Write a little, and then let the device double it until the view is full."""
     context, done = target.allocation.context, min(target.nbytes, _SEED_BYTES)
     seed = pattern * (done // len(pattern))
     if context.host_memory is not None:

@@ -2,6 +2,7 @@
 
 cimport cython
 from storage_core._copy.conversion cimport convert
+from storage_core._copy.filling cimport repeat
 from storage_core._copy.strided cimport copy_strided
 from storage_core._memory.access cimport Access, submit
 from storage_core._memory.allocation cimport Allocation, allocate
@@ -14,5 +15,5 @@ cpdef copy(StridedView target, StridedView source, int flags=*)
 @cython.locals(allocation=Allocation, target=StridedView)
 cpdef StridedView duplicate(StridedView source, DeviceContext context, dtype, int flags=*, pinned_for=*)
 
-@cython.locals(context=DeviceContext, access=Access)
+@cython.locals(access=Access)
 cpdef fill(StridedView target, pattern)

@@ -38,7 +38,10 @@ def copy(target: StridedView, source: StridedView, flags: int = 0) -> None:
         elif not (target.is_contiguous and source.is_contiguous):
             copy_strided(target, source, flags)
         elif target.dtype is not source.dtype:
-            convert(target, source, flags)
+            if target.distance_from(source) is None:
+                convert(target, source, flags)
+            else:
+                copy_strided(target, source, flags)  # It copies the source aside first.
         elif to is origin and target.distance_from(source) is None:
             arguments = target.start, source.allocation.block.handle, source.start, target.nbytes
             submit(to, target, source, target.allocation.block.handle.copy_from, arguments)
@@ -49,8 +52,12 @@ def copy(target: StridedView, source: StridedView, flags: int = 0) -> None:
         access.end()
         raise
     if began and target.nbytes:
-        for watcher in tuple(watchers):
-            watcher(origin, to, target.nbytes, began)
+        announce(origin, to, target.nbytes, began)
+
+
+def announce(origin: DeviceContext, to: DeviceContext, nbytes: int, began: float) -> None:
+    for watcher in tuple(watchers):
+        watcher(origin, to, nbytes, began)
 
 
 def duplicate(
@@ -81,15 +88,11 @@ def duplicate(
 
 def fill(target: StridedView, pattern: bytes) -> None:
     """Repeat `pattern` over a view: the bytes of one element or, if it is contiguous, one byte."""
-    context = target.allocation.context
     access = Access((), (target,))
     try:
         access.begin()
-        if target.nbytes and not context.is_meta:
-            arguments = target.allocation.block.handle, target.start, target.nbytes, pattern
-            kernel = context.fill if target.is_contiguous else None
-            if kernel is None or not submit(context, target, None, kernel.fill, arguments):
-                repeat(target, pattern)
+        if target.nbytes and not target.allocation.context.is_meta:
+            repeat(target, pattern)
         access.end()
     except BaseException:
         access.end()

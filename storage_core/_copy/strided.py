@@ -32,11 +32,11 @@ def copy_strided(target: StridedView, source: StridedView, flags: int) -> None:
     is_local = to is origin and target.dtype is source.dtype
     if is_local and not overlaps and _copy_on_device(target, source):
         return
-    if overlaps:
+    if overlaps and not _only_interleaved(target, source):
         # All of the source must be read before any of it is overwritten.
         with ExitStack() as stack:
             copy_strided(target, _pack(source.without_repeats(), source, stack), flags)
-    elif not is_local and 0 in source.strides and _has_kernel(to):
+    elif not (is_local or overlaps) and 0 in source.strides and _has_kernel(to):
         _broadcast(target, source, flags)
     else:
         _copy_in_pieces(target, source, flags)
@@ -57,8 +57,17 @@ def _simplified(target: StridedView, source: StridedView) -> tuple[StridedView, 
     return target.at(offset, shape, strides), source.at(source_offset, shape, source_strides)
 
 
+def _only_interleaved(target: StridedView, source: StridedView) -> bool:
+    """Say whether two large views share no element, so that no copy of the whole is needed."""
+    if source.nbytes <= _PIECE_BYTES or target.allocation is not source.allocation:
+        return False
+    return not strided_fallbacks.may_share_elements(target, source)
+
+
 def _has_kernel(context: DeviceContext) -> bool:
-    return context.gather is not None or context.host_memory is not None
+    return not (
+        context.gather is None and context.strided_copy is None and context.host_memory is None
+    )
 
 
 def _copy_on_device(target: StridedView, source: StridedView) -> bool:
@@ -79,6 +88,19 @@ def _copy_on_device(target: StridedView, source: StridedView) -> bool:
             source.strides,
         )
         if submit(context, target, source, context.gather.gather, arguments):
+            return True
+    if context.strided_copy is not None:
+        both = (
+            handle,
+            target.start,
+            target.strides,
+            source_handle,
+            source.start,
+            source.strides,
+            source.itemsize,
+            source.shape,
+        )
+        if submit(context, target, source, context.strided_copy.copy_strided, both):
             return True
     if context.host_memory is None:
         return False
@@ -105,7 +127,7 @@ def _broadcast(target: StridedView, source: StridedView, flags: int) -> None:
 
 def _copy_in_pieces(target: StridedView, source: StridedView, flags: int) -> None:
     is_fetched = not source.is_contiguous and not _has_kernel(source.allocation.context)
-    most = _FETCHED_PIECE_BYTES if is_fetched else _PIECE_BYTES
+    most = _FETCHED_PIECE_BYTES if is_fetched and target.is_contiguous else _PIECE_BYTES
     itemsize = source.itemsize if target.is_contiguous else max(source.itemsize, target.itemsize)
     for index, lengths in layout.pieces(target.shape, most // itemsize):
         part = target.piece(index, lengths, target.strides)

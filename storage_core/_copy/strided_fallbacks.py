@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from storage_core._base import layout
 from storage_core._base.dtypes import DType, NDArray
@@ -45,6 +46,22 @@ def copy_runs(target: StridedView, source: StridedView) -> None:
             handle.copy_from(target.start + sum(offsets), source_handle, start, run, stream)
 
     submit(target.allocation.context, target, source, copy_from, ())
+
+
+def may_share_elements(first: StridedView, second: StridedView) -> bool:
+    """Have NumPy decide for two views of one allocation. Where that is hard, it says yes."""
+    # These arrays describe addresses only. Nothing reads their elements.
+    anchor = np.empty(1, np.uint8)
+    whole = as_strided(anchor, (max(first.high, second.high),), (1,))
+    one, other = (
+        as_strided(
+            whole[view.start :],
+            (*view.shape, view.itemsize),
+            (*(stride * view.itemsize for stride in view.strides), 1),
+        )
+        for view in (first, second)
+    )
+    return bool(np.may_share_memory(one, other, max_work=10_000))  # type: ignore[arg-type]
 
 
 def _fetch_into(result: NDArray, source: StridedView) -> None:

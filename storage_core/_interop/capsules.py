@@ -32,7 +32,10 @@ _TYPE_CODES = {
     "complex128": (5, 128),
     "bool": (6, 8),
     "float8_e4m3fn": (10, 8),
+    "float8_e4m3fnuz": (11, 8),
     "float8_e5m2": (12, 8),
+    "float8_e5m2fnuz": (13, 8),
+    "float8_e8m0fnu": (14, 8),
 }
 _TYPE_NAMES = {code: name for name, code in _TYPE_CODES.items()}
 

@@ -94,6 +94,9 @@ class DeviceContext:
         self.fill: protocols.Fill | None = found[protocols.Fill]
         self.convert: protocols.Convert | None = found[protocols.Convert]
         self.gather: protocols.Gather | None = found[protocols.Gather]
+        self.strided_copy: protocols.StridedCopy | None = found[protocols.StridedCopy]
+        self.batch_copy: protocols.BatchCopy | None = found[protocols.BatchCopy]
+        self.extended_convert: protocols.ExtendedConvert | None = found[protocols.ExtendedConvert]
         if self.host_memory is not None and self.info.total_bytes is None:
             self.info = dataclasses.replace(self.info, total_bytes=_host_bytes())
         if self.streams is not None:

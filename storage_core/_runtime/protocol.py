@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 from storage_core import backend as protocols
@@ -28,6 +29,9 @@ CAPABILITIES: tuple[type, ...] = (
 # Younger than the first backends, some of which answer every protocol with the same object.
 _LATER_CAPABILITIES: tuple[type, ...] = (
     protocols.CurrentDevice,
+    protocols.StridedCopy,
+    protocols.BatchCopy,
+    protocols.ExtendedConvert,
     protocols.Compiler,
 )
 CAPABILITIES += _LATER_CAPABILITIES
@@ -77,17 +81,27 @@ def capabilities_of(backend: Backend, device: Device, plugin: Plugin) -> dict[ty
     """Map each optional protocol to a device's implementation of it, or to None."""
     ask = getattr(backend, "capability", None)
     try:
-        declared = {p: ask(device.index, p) if ask else None for p in CAPABILITIES}
+        declared = {p: _ask(ask, device.index, p) if ask else None for p in CAPABILITIES}
     except Exception as error:
         raise refusal(plugin, device.kind, f"cannot open {device}: {describe(error)}") from error
     for protocol, implementation in declared.items():
+        # `convert` proves nothing, since an earlier protocol has that member too.
         if protocol in _LATER_CAPABILITIES and not any(
-            hasattr(implementation, name) for name in _members(protocol)
+            hasattr(implementation, name) for name in _members(protocol) if name != "convert"
         ):
             declared[protocol] = None
         elif implementation is not None:
             require(protocol, implementation, plugin, device.kind)
     return declared
+
+
+def _ask(capability: Callable[[int, type], object], index: int, protocol: type) -> Any:
+    try:
+        return capability(index, protocol)
+    except (KeyError, NotImplementedError):
+        if protocol in _LATER_CAPABILITIES:  # The backend lists the protocols that its author knew.
+            return None
+        raise
 
 
 def _can_be_named(kind: str) -> bool:

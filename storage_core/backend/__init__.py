@@ -5,10 +5,12 @@ Backends move bytes. The core checks bounds, orders work, pools blocks and falls
 
 from storage_core.backend.capabilities import (
     Adoption,
+    BatchCopy,
     Compiler,
     Convert,
     CurrentDevice,
     DLPack,
+    ExtendedConvert,
     Fill,
     Gather,
     HostMemory,
@@ -17,6 +19,7 @@ from storage_core.backend.capabilities import (
     Pinning,
     Runtime,
     Streams,
+    StridedCopy,
 )
 from storage_core.backend.required import (
     API_VERSION,
@@ -31,12 +34,14 @@ __all__ = [
     "API_VERSION",
     "Adoption",
     "Backend",
+    "BatchCopy",
     "Compiler",
     "Convert",
     "CurrentDevice",
     "DLPack",
     "DeviceInfo",
     "Event",
+    "ExtendedConvert",
     "Fill",
     "Gather",
     "HostMemory",
@@ -47,4 +52,5 @@ __all__ = [
     "StorageHandle",
     "Stream",
     "Streams",
+    "StridedCopy",
 ]

@@ -10,6 +10,9 @@ from collections.abc import Callable, Hashable
 from types import NotImplementedType
 from typing import Any, Protocol
 
+import numpy as np
+import numpy.typing as npt
+
 from storage_core.backend.attributes import attribute
 from storage_core.backend.required import StorageHandle, Stream
 
@@ -163,7 +166,8 @@ class Convert(Protocol):
     ) -> NotImplementedType | None:
         """Convert `count` elements. The dtypes are two different names, such as "bfloat16".
 
-        Each offset is a multiple of its item size, and the ranges never overlap.
+        Each offset is a multiple of its item size, and the ranges never overlap. The dtypes that
+        were added after this protocol go to `ExtendedConvert` instead.
         """
 
 
@@ -187,6 +191,69 @@ class Gather(Protocol):
         zero or negative. There are 1 to 64 axes, each longer than 1, and neighbours that could be
         merged have been. Source and target never overlap.
         """
+
+
+class StridedCopy(Protocol):
+    """Copies on the device with strides on both ends, as a write into a Tensor needs."""
+
+    def copy_strided(
+        self,
+        target: Any,
+        offset: int,
+        strides: tuple[int, ...],
+        source: Any,
+        source_offset: int,
+        source_strides: tuple[int, ...],
+        itemsize: int,
+        shape: tuple[int, ...],
+        stream: Any,
+    ) -> NotImplementedType | None:
+        """Copy the elements whose first ones are at the two byte offsets, and no byte between them.
+
+        `itemsize` is 1, 2, 4, 8 or 16 and divides both offsets. Strides count elements and may be
+        negative, and the source's may be zero. There are 1 to 64 axes, each longer than 1. The two
+        may be the same handle: no element of one overlaps the other's, but they may interleave.
+        """
+
+
+class BatchCopy(Protocol):
+    """Copies many pieces of one size on the device in one call, such as the pages of a cache."""
+
+    def copy_batch(
+        self,
+        target: Any,
+        offsets: npt.NDArray[np.int64],
+        source: Any,
+        source_offsets: npt.NDArray[np.int64],
+        nbytes: int,
+        stream: Any,
+    ) -> NotImplementedType | None:
+        """Copy `nbytes` from each of `source_offsets` to the matching one of `offsets`.
+
+        The arrays are flat, contiguous, equally long and not empty, and are valid only during the
+        call. Offsets are bytes, with any alignment. No target piece overlaps any other piece.
+        """
+
+
+class ExtendedConvert(Protocol):
+    """Converts the dtypes that `Convert` is never given, such as "float8_e8m0fnu"."""
+
+    @attribute
+    def dtypes(self) -> frozenset[str]:
+        """Every name that `convert` accepts. It is called only if both of a pair are here."""
+
+    def convert(
+        self,
+        target: Any,
+        offset: int,
+        dtype: str,
+        source: Any,
+        source_offset: int,
+        source_dtype: str,
+        count: int,
+        stream: Any,
+    ) -> NotImplementedType | None:
+        """Like `Convert.convert`, for a pair of which at least one is such a dtype."""
 
 
 class Compiler(Protocol):

@@ -16,7 +16,7 @@ from storage_core._base.dtypes import NAMES
 exports_buffers = pytest.mark.skipif(
     sys.version_info < (3, 12), reason="Python classes export buffers from 3.12 on"
 )
-EXTENDED = ("bfloat16", "float8_e4m3fn", "float8_e5m2")
+EXTENDED = ("bfloat16", *(name for name in NAMES if name.startswith("float8")))
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from storage_core._base.dtypes import NAMES
 from tests.interop.libraries import LIBRARIES, address_of, jax, pa
 from tests.support.processes import ROOT
 
-EXTENDED = ("bfloat16", "float8_e4m3fn", "float8_e5m2")
+EXTENDED = ("bfloat16", *(name for name in NAMES if name.startswith("float8")))
 NOT_IN_ARROW = (*EXTENDED, "complex64", "complex128")
 NARROWED = {"int64": "int32", "uint64": "uint32", "float64": "float32", "complex128": "complex64"}
 EXCEPTIONS = {
@@ -24,6 +24,8 @@ def expected(column, dtype):
 
 def sample(dtype):
     """Return values that each dtype holds exactly, and that no other reads the same from them."""
+    if dtype == "float8_e8m0fnu":  # It holds only powers of two.
+        return np.array([0.25, 1, 2, 8, 64]).astype(dtype)
     values = np.array([0, 1, 2, 3, 96])
     if not dtype.startswith(("uint", "bool")):
         values = values * [1, -1, 1, -1, 1]

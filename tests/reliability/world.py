@@ -100,7 +100,7 @@ class World:
             storage = sc.full(count, value, dtype, device, pinned_for=pinned_for)
         else:
             storage = sc.zeros(count, dtype, device, pinned_for=pinned_for)
-        self._add(storage, np.full(count, value).astype(dtype))
+        self._add(storage, np.full(count, value).astype(dtype) if value else np.zeros(count, dtype))
 
     @operation
     def upload(self, random):

@@ -97,6 +97,17 @@ def test_a_capability_is_never_inferred_from_the_name_of_a_method(install_backen
     assert tensor.to(dtype="int8").to(f"{kind}:1").tobytes() == b"\1\1"
 
 
+def test_a_backend_that_lists_only_the_first_protocols_still_works(install_backend):
+    later = (backend.StridedCopy, backend.BatchCopy, backend.ExtendedConvert, backend.Compiler)
+
+    def capability(self, index, protocol):
+        if protocol in later:
+            raise KeyError(protocol)
+
+    kind = install_backend(backend_with(capability=capability))
+    assert sc.full(2, 3, device=kind).tolist() == [3, 3]
+
+
 def test_each_capability_is_asked_for_once(install_backend):
     asked = []
     kind = install_backend(backend_with(capability=lambda self, *question: asked.append(question)))

@@ -56,6 +56,7 @@ class Pinned:
 class Capabilities:
     context = "the context"
     stage_from = None
+    dtypes = frozenset({"float32", "int8", "float8_e8m0fnu", "float8_e4m3fnuz"})
 
     def allocate(self, nbytes):
         return Pinned(nbytes)
@@ -96,6 +97,29 @@ class Capabilities:
                 result[:] = self.cast(values, dtype)
 
         submit(stream, work)
+
+    def copy_strided(
+        self,
+        target,
+        offset,
+        strides,
+        source,
+        source_offset,
+        source_strides,
+        itemsize,
+        shape,
+        stream,
+    ):
+        def elements(handle, offset, strides):
+            steps = [stride * itemsize for stride in strides]
+            return np.ndarray(shape, f"V{itemsize}", handle.native, offset, steps)
+
+        to = elements(target, offset, strides)
+        move(to, elements(source, source_offset, source_strides), stream)
+
+    def copy_batch(self, target, offsets, source, source_offsets, nbytes, stream):
+        for offset, source_offset in zip(offsets.tolist(), source_offsets.tolist(), strict=True):
+            move(target.at(offset, nbytes), source.at(source_offset, nbytes), stream)
 
     def cast(self, values, dtype):
         return values.astype(dtype)

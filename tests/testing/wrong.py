@@ -166,6 +166,30 @@ def gather_loses_the_sign_of_a_stride(self, *arguments):
     right.Capabilities.gather(self, *others, tuple(map(abs, strides)), stream)
 
 
+@fault(
+    right.Capabilities,
+    "copy_strided",
+    "a_strided_copy_changes_exactly_its_elements[rows]",
+    "copy_strided changes exactly",
+)
+def a_strided_copy_clears_the_gaps(self, target, offset, strides, *others):
+    target.native[offset : offset + strides[0]] = 0
+    right.Capabilities.copy_strided(self, target, offset, strides, *others)
+
+
+@fault(
+    right.Capabilities, "copy_batch", "a_batch_changes_exactly_its_pieces[False]", "copy_batch c"
+)
+def a_batch_moves_whole_words(self, *arguments):
+    *others, nbytes, stream = arguments
+    right.Capabilities.copy_batch(self, *others, nbytes + -nbytes % 4, stream)
+
+
+@fault(right.Capabilities, "cast", "extended_convert_matches_astype[float8_e4m3fnuz]", "")
+def a_later_dtype_is_taken_for_its_namesake(self, values, dtype):
+    return values.astype(dtype.removesuffix("uz")).view(dtype)
+
+
 @fault(right.Capabilities, "problem", "a_compiler_gives_one_steady_answer", "Compiler.problem ret")
 def compiler_problem_is_a_flag(self):
     return False

@@ -4,7 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from storage_core.backend import Adoption, Convert, DeviceInfo, Fill, Gather, Runtime, StorageHandle
+from storage_core.backend import (
+    Adoption,
+    Convert,
+    DeviceInfo,
+    ExtendedConvert,
+    Fill,
+    Gather,
+    Runtime,
+    StorageHandle,
+    StridedCopy,
+)
 from storage_core_wgpu import adapters
 from storage_core_wgpu.gpu import Gpu, align_down
 from storage_core_wgpu.handle import WgpuCapabilities, WgpuHandle
@@ -38,7 +48,7 @@ class WgpuBackend:
         return WgpuHandle(gpu, gpu.create_buffer(nbytes))
 
     def capability(self, index: int, protocol: type) -> WgpuCapabilities | None:
-        if protocol in (Runtime, Adoption, Fill, Convert, Gather):
+        if protocol in (Runtime, Adoption, Fill, Convert, ExtendedConvert, Gather, StridedCopy):
             return WgpuCapabilities(self._open(index))
         return None
 

@@ -36,7 +36,9 @@ class ValueTests(DeviceTests):
     @pytest.mark.parametrize("dtype", NAMES)
     def test_any_window_can_be_filled(self, dtype: str) -> None:
         value = {"b": True, "c": 1.5 - 2j, "i": -3, "u": 201}.get(np.dtype(dtype).kind, -1.5)
-        require_holds(sc.zeros(71, dtype, self.device), np.zeros(71, dtype), "zeros gives zeros")
+        require_holds(
+            sc.zeros(71, dtype, self.device), np.zeros(71, dtype), "zeros gives zero bytes"
+        )
         full = sc.full(71, value, dtype, self.device)
         require_holds(full, np.full(71, value, dtype), "full repeats its value")
         for window in WINDOWS:

@@ -1,12 +1,20 @@
-"""The capabilities that replace a fallback of the core: `Fill`, `Convert` and `Gather`."""
+"""The capabilities that replace a fallback of the core: filling, converting and copying."""
 
 from __future__ import annotations
 
 import numpy as np
 import pytest
 
-from storage_core._base.dtypes import NAMES
-from storage_core.backend import Compiler, Convert, Fill, Gather
+from storage_core._base.dtypes import LATER_NAMES, NAMES
+from storage_core.backend import (
+    BatchCopy,
+    Compiler,
+    Convert,
+    ExtendedConvert,
+    Fill,
+    Gather,
+    StridedCopy,
+)
 from storage_core.testing.probe import DeviceTests, Probe
 from storage_core.testing.protocol.required import require_only_range
 from storage_core.testing.rules import require, require_astype, require_bits
@@ -28,6 +36,19 @@ LAYOUTS = {
     "many axes": ((2,) * 10, tuple(2**axis for axis in range(10)), 9),
 }
 
+# The shape, then the strides and first element of the target, then those of the source.
+TARGET_LAYOUTS = {
+    "stepped": ((37,), (3,), 5, (1,), 2),
+    "reversed": ((301,), (-2,), 900, (3,), 1),
+    "rows": ((5, 33), (70, 1), 3, (33, 1), 8),
+    "aligned rows": ((8, 64), (512, 1), 128, (64, 1), 0),
+    "transposed": ((37, 53), (1, 41), 1, (53, 1), 0),
+    "one value": ((9, 7), (30, 2), 1, (0, 0), 11),
+    "broadcast rows": ((4, 9), (20, 1), 2, (0, 1), 5),
+    "three axes": ((3, 5, 6), (400, 40, 1), 7, (-90, 6, 1), 300),
+    "interleaved": ((40, 3), (7, 1), 0, (7, 1), 3),
+}
+
 
 def declined(result: object, after: Array, before: Array, call: str) -> bool:
     """Say whether a fast path declined, and check that it then changed nothing."""
@@ -45,6 +66,28 @@ def require_done_or_declined(
     __tracebackhide__ = True
     if not declined(result, after, before, call):
         require_only_range(after, before, offset, data, call)
+
+
+def check_conversion(probe: Probe, converter: Convert, source_dtype: str, dtype: str) -> None:
+    __tracebackhide__ = True
+    values, expected = conversion_case(source_dtype, dtype)
+    source = probe.filled(np.concatenate([values[-3:], values]))
+    start, offset = 3 * values.itemsize, expected.itemsize
+    # Leaving out one value gives the vector loop of a kernel another remainder.
+    for count in (len(values), len(values) - 1, 1):
+        stop = offset + count * expected.itemsize
+        before = noise(stop + 67)
+        target = probe.filled(before)
+        result = converter.convert(
+            target, offset, dtype, source, start, source_dtype, count, probe.stream
+        )
+        after = probe.read(target, 0, before.nbytes)
+        probe.free(target)
+        if declined(result, after, before, "convert"):
+            break
+        require_astype(after[offset:stop].view(dtype), expected[:count], source_dtype)
+        require_only_range(after, before, offset, after[offset:stop], "convert")
+    probe.free(source)
 
 
 class FastPathTests(DeviceTests):
@@ -70,28 +113,21 @@ class FastPathTests(DeviceTests):
                     require_done_or_declined(result, after, before, offset, wanted, "fill")
                     probe.free(block)
 
-    @pytest.mark.parametrize("source_dtype", NAMES)
+    @pytest.mark.parametrize("source_dtype", [name for name in NAMES if name not in LATER_NAMES])
     def test_convert_matches_astype(self, probe: Probe, source_dtype: str) -> None:
         converter = probe.need(Convert)
         for dtype in conversion_targets(source_dtype):
-            values, expected = conversion_case(source_dtype, dtype)
-            source = probe.filled(np.concatenate([values[-3:], values]))
-            start, offset = 3 * values.itemsize, expected.itemsize
-            # Leaving out one value gives the vector loop of a kernel another remainder.
-            for count in (len(values), len(values) - 1, 1):
-                stop = offset + count * expected.itemsize
-                before = noise(stop + 67)
-                target = probe.filled(before)
-                result = converter.convert(
-                    target, offset, dtype, source, start, source_dtype, count, probe.stream
-                )
-                after = probe.read(target, 0, before.nbytes)
-                probe.free(target)
-                if declined(result, after, before, "convert"):
-                    break
-                require_astype(after[offset:stop].view(dtype), expected[:count], source_dtype)
-                require_only_range(after, before, offset, after[offset:stop], "convert")
-            probe.free(source)
+            if dtype not in LATER_NAMES:
+                check_conversion(probe, converter, source_dtype, dtype)
+
+    @pytest.mark.parametrize("later", LATER_NAMES)
+    def test_extended_convert_matches_astype(self, probe: Probe, later: str) -> None:
+        converter = probe.need(ExtendedConvert)
+        for other in NAMES:
+            for source_dtype, dtype in ((later, other), (other, later)):
+                is_offered = {later, other} <= set(converter.dtypes)
+                if is_offered and dtype in conversion_targets(source_dtype):
+                    check_conversion(probe, converter, source_dtype, dtype)
 
     @pytest.mark.parametrize("layout", LAYOUTS)
     def test_gather_packs_in_c_order(self, probe: Probe, layout: str) -> None:
@@ -108,3 +144,45 @@ class FastPathTests(DeviceTests):
             )
             after = probe.read(target, 0, before.nbytes)
             require_done_or_declined(result, after, before, 3 * size, wanted, "gather")
+
+    @pytest.mark.parametrize("layout", TARGET_LAYOUTS)
+    def test_a_strided_copy_changes_exactly_its_elements(self, probe: Probe, layout: str) -> None:
+        copier = probe.need(StridedCopy)
+        shape, strides, first, source_strides, source_first = TARGET_LAYOUTS[layout]
+        places = first + np.tensordot(strides, np.indices(shape), 1).ravel()
+        positions = source_first + np.tensordot(source_strides, np.indices(shape), 1).ravel()
+        for size in ITEM_SIZES:
+            before = noise(6000 * size, seed=1)
+            data = before if layout == "interleaved" else noise(6000 * size)
+            wanted = before.copy()
+            wanted.reshape(-1, size)[places] = data.reshape(-1, size)[positions]
+            target = probe.filled(before)
+            source = target if data is before else probe.filled(data)
+            result = copier.copy_strided(
+                *(target, first * size, strides, source, source_first * size, source_strides),
+                *(size, shape, probe.stream),
+            )
+            after = probe.read(target, 0, before.nbytes)
+            if not declined(result, after, before, "copy_strided"):
+                require_bits(after, wanted, "copy_strided changes exactly its elements")
+
+    @pytest.mark.parametrize("within_one_block", [False, True])
+    def test_a_batch_changes_exactly_its_pieces(self, probe: Probe, within_one_block: bool) -> None:
+        copier = probe.need(BatchCopy)
+        for nbytes, step in ((1, 3), (6, 10), (16, 16), (61, 64), (256, 256), (1000, 1001)):
+            slots = np.random.default_rng(nbytes).permutation(40).astype(np.int64) * step
+            offsets, source_offsets = slots[:19].copy(), slots[19:38].copy()
+            source_offsets[1] = source_offsets[0]  # A piece may be read twice.
+            before = noise(40 * step + 67, seed=1)
+            data, wanted = before if within_one_block else noise(before.nbytes), before.copy()
+            for offset, source_offset in zip(offsets, source_offsets, strict=True):
+                wanted[offset:][:nbytes] = data[source_offset:][:nbytes]
+            target = probe.filled(before)
+            source = target if within_one_block else probe.filled(data)
+            result = copier.copy_batch(
+                target, offsets, source, source_offsets, nbytes, probe.stream
+            )
+            offsets[:] = source_offsets[:] = 0  # They are valid only during the call.
+            after = probe.read(target, 0, before.nbytes)
+            if not declined(result, after, before, "copy_batch"):
+                require_bits(after, wanted, "copy_batch changes exactly its pieces")
