@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from storage_core.backend import BatchCopy, Convert, ExtendedConvert, Fill, Gather, StridedCopy
 from storage_core_gpu import plans
 from storage_core_gpu.geometry import c_strides
 from storage_core_gpu.plans import DTYPES, WIDEST, Launch
@@ -18,6 +19,10 @@ Outcome = NotImplementedType | None
 DECLINED: Outcome = NotImplemented
 
 _pack_offsets = struct.Struct("qq").pack
+
+
+# What a `Kernels` object implements.
+CAPABILITIES = (Fill, Convert, ExtendedConvert, Gather, StridedCopy, BatchCopy)
 
 
 class Launcher(Protocol):
@@ -41,7 +46,7 @@ class Launcher(Protocol):
 
 
 class Kernels:
-    """`Fill`, `Convert`, `ExtendedConvert`, `Gather`, `StridedCopy` and `BatchCopy`.
+    """The `CAPABILITIES` of one device.
 
     A handle has the `address` of its first byte, or any number that equals it modulo 16.
     """

@@ -3,6 +3,7 @@
 import threading
 
 import pyopencl as cl
+from storage_core_gpu import kernels
 
 import storage_core.backend as protocols
 from storage_core_opencl.buffers import Adoption, Handle
@@ -52,7 +53,7 @@ class OpenCLBackend:
                 return Adoption(device)
             case protocols.PeerCopy:
                 return PeerCopy()
-            case protocols.Fill | protocols.Convert | protocols.Gather:
+            case _ if protocol in kernels.CAPABILITIES:
                 return self._kernels.setdefault(index, OpenCLKernels(device))
         return None
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import storage_core as sc
-from storage_core.backend import Convert
+from storage_core.backend import BatchCopy
 from tests.backends.gpu.rig import Rig
 from tests.support.cuda_simulator.errors import OUT_OF_MEMORY
 from tests.support.parts import need_module
@@ -55,7 +55,7 @@ def test_a_batch_is_one_launch_that_neither_waits_nor_keeps_memory(simulator, co
     target, source, offsets = rig.empty(2048 * 64), rig.empty(2048 * 64), np.arange(2048) * 64
     live = simulator.live_allocations()
     with counting() as calls, simulator.hold(rig.stream.native):
-        rig.backend.capability(0, Convert).copy_batch(
+        rig.backend.capability(0, BatchCopy).copy_batch(
             target, offsets, source, offsets, 64, rig.stream
         )
     rig.stream.synchronize()

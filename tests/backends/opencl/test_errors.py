@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from storage_core.backend import Convert, Fill, Gather, PeerCopy, Pinning, Streams
+from storage_core.backend import BatchCopy, Convert, Fill, Gather, PeerCopy, Pinning, Streams
 from tests.support.parts import need_module
 
 cl = need_module("pyopencl")
@@ -37,7 +37,7 @@ def calls(backend):
         "convert": lambda: can(Convert).convert(a, 0, "float16", b, 0, "float32", 16, stream),
         "gather": lambda: can(Gather).gather(a, 0, b, 56, 4, (8,), (-2,), stream),
         "rectangle": lambda: can(Gather).gather(a, 0, b, 0, 4, (8,), (2,), stream),
-        "batch": lambda: can(Gather).copy_batch(a, offsets, b, offsets, 16, stream),
+        "batch": lambda: can(BatchCopy).copy_batch(a, offsets, b, offsets, 16, stream),
     }
     stream.synchronize()
 

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from functools import cached_property
 
 import storage_core.backend as protocols
+from storage_core_gpu import kernels
 from storage_core_gpu.runtime.allocation import Allocator
 from storage_core_gpu.runtime.device import Device
 from storage_core_gpu.runtime.exchange import CudaExchange
@@ -51,7 +52,6 @@ def _capabilities_of(allocator: Allocator) -> dict[type, object]:
     device = allocator.device
     streams = CudaStreams(device)
     exchange = CudaExchange(device, streams)
-    kernels = CudaKernels(allocator)
     return {
         protocols.Streams: streams,
         protocols.Pinning: CudaPinning(device),
@@ -59,7 +59,5 @@ def _capabilities_of(allocator: Allocator) -> dict[type, object]:
         protocols.Adoption: exchange,
         protocols.DLPack: exchange,
         protocols.CurrentDevice: exchange,
-        protocols.Fill: kernels,
-        protocols.Convert: kernels,
-        protocols.Gather: kernels,
+        **dict.fromkeys(kernels.CAPABILITIES, CudaKernels(allocator)),
     }
