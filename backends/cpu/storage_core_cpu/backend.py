@@ -2,9 +2,21 @@
 
 from __future__ import annotations
 
-from storage_core.backend import Adoption, Convert, DeviceInfo, Fill, Gather, HostMemory
+from storage_core.backend import (
+    Adoption,
+    BatchCopy,
+    Convert,
+    DeviceInfo,
+    ExtendedConvert,
+    Fill,
+    Gather,
+    HostMemory,
+    StridedCopy,
+)
 from storage_core_cpu import _native, machine
 from storage_core_cpu._native import Block
+
+OFFERED = (HostMemory, Adoption, Fill, Convert, ExtendedConvert, Gather, StridedCopy, BatchCopy)
 
 
 class CpuBackend:
@@ -25,8 +37,7 @@ class CpuBackend:
         return _native.allocate(nbytes)
 
     def capability(self, index: int, protocol: type) -> Capabilities | None:
-        offered = protocol in (HostMemory, Adoption, Fill, Convert, Gather)
-        return Capabilities() if offered else None
+        return Capabilities() if protocol in OFFERED else None
 
 
 class Capabilities:

@@ -4,7 +4,7 @@ import platform
 
 import pytest
 
-from storage_core.backend import Convert, Fill, Gather
+from storage_core.backend import BatchCopy, ExtendedConvert, Fill, Gather, StridedCopy
 from tests.support.parts import need_module
 
 FASTEST = "neon" if platform.machine().lower() in ("aarch64", "arm64") else "avx2"
@@ -41,7 +41,7 @@ def fill(backend):
 
 @pytest.fixture
 def convert(backend):
-    return backend.capability(0, Convert).convert
+    return backend.capability(0, ExtendedConvert).convert
 
 
 @pytest.fixture
@@ -50,10 +50,10 @@ def gather(backend):
 
 
 @pytest.fixture
-def copy_strided(backend, native):
-    return native.copy_strided
+def copy_strided(backend):
+    return backend.capability(0, StridedCopy).copy_strided
 
 
 @pytest.fixture
-def copy_batch(backend, native):
-    return native.copy_batch
+def copy_batch(backend):
+    return backend.capability(0, BatchCopy).copy_batch
