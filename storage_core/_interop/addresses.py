@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
+from storage_core._base.sizes import as_integer
 from storage_core._interop import capsules, export_index
 from storage_core._memory import ordering
 from storage_core._memory.devices import get_context, host_context, open_contexts
 from storage_core._memory.view import StridedView
 from storage_core._runtime.context import DeviceContext
+from storage_core._runtime.registry import contexts_of
 from storage_core._runtime.streams import StreamState
-from storage_core.backend import CurrentDevice
+from storage_core.backend import CurrentDevice, HostWait, StreamObjects
 from storage_core.errors import CopyRequiredError, DeviceUnavailableError
 
 T = TypeVar("T")
 
-CUDA = 2
+CUDA, ONE_API = 2, 14
 
 # DLPack's device types, for the kinds that it names.
 _TYPES = {"cpu": 1, "cuda": CUDA, "opencl": 4, "rocm": 10, "wgpu": 15}
@@ -37,6 +39,10 @@ def context_of(device: tuple[int, int]) -> DeviceContext:
     if code == capsules.CPU[0]:
         return host_context()
     known = [context for context in open_contexts() if dl_device(context) == (code, index)]
+    if not known and code == ONE_API:
+        # Its ids also count the devices that the plugin cannot use, so ours may be lower.
+        candidates = (get_context(found.device) for found in contexts_of("sycl")[: index + 1])
+        known = [context for context in candidates if dl_device(context) == (code, index)]
     known = known or [get_context(f"{kind}:{index}") for kind in _TYPES if _TYPES[kind] == code]
     for context in known:
         if context.dlpack is not None and context.adoption is not None:
@@ -59,15 +65,34 @@ def as_current(context: DeviceContext, ask: Callable[[], T]) -> T:
     return ask() if current is None else cast(T, context.call_once(current.call_as_current, ask))
 
 
-def numbered_stream(context: DeviceContext, number: int | None) -> StreamState:
+def checked_stream(context: DeviceContext, argument: Any) -> object:
+    """Check the type of a consumer's `stream=`, unless the backend is the judge of that."""
+    takes_objects = context.capabilities[StreamObjects] is not None
+    is_object = takes_objects and not hasattr(argument, "__index__")
+    return argument if argument is None or is_object else as_integer(argument, "stream")
+
+
+def waits_on_host(context: DeviceContext) -> bool:
+    """Say whether a consumer that names no stream may use the memory on any stream at all."""
+    policy: HostWait | None = context.capabilities[HostWait]
+    return policy is not None and bool(policy.wait_on_host)
+
+
+def named_stream(context: DeviceContext, argument: object) -> StreamState:
+    """Return the stream that another library calls `argument`."""
     assert context.dlpack is not None
-    return context.add_stream(context.call_with_user_input(context.dlpack.numbered_stream, number))
+    objects: StreamObjects | None = context.capabilities[StreamObjects]
+    wrap = context.dlpack.numbered_stream if objects is None else objects.named_stream
+    return context.add_stream(context.call_with_user_input(wrap, argument))
 
 
-def stream_number(stream: StreamState | None, context: DeviceContext) -> int | None:
+def stream_argument(stream: StreamState | None, context: DeviceContext) -> object:
+    """Return what other libraries call one of our streams."""
     if stream is None or context.dlpack is None:
         return None
-    return context.call_once(context.dlpack.stream_number, stream.handle)
+    objects: StreamObjects | None = context.capabilities[StreamObjects]
+    name = context.dlpack.stream_number if objects is None else objects.stream_argument
+    return context.call_once(name, stream.handle)
 
 
 def export_address(view: StridedView, consumer: StreamState | None) -> int:

@@ -28,7 +28,7 @@ def export(view: StridedView) -> dict[str, Any]:
     interface = _describe(view, addresses.export_address(view, stream))
     if not view.size:
         interface["data"] = 0, view.readonly
-    return {**interface, "stream": addresses.stream_number(stream, context)}
+    return {**interface, "stream": addresses.stream_argument(stream, context)}
 
 
 def import_array(producer: object, interface: Any) -> Imported:
@@ -51,7 +51,7 @@ def import_array(producer: object, interface: Any) -> Imported:
         context = get_context(f"{context.device.kind}:{index}")
         # CuPy names a stream of the current device, whichever device the array is on.
         stream = addresses.as_current(context, lambda: _stream_of(producer))
-    producer_stream = None if stream is None else addresses.numbered_stream(context, stream)
+    producer_stream = None if stream is None else addresses.named_stream(context, stream)
     strides = None if strides is None else as_axes(strides, "strides")
     source = wrap_external(
         External(context, address, dtype, shape, strides, bool(readonly), producer)

@@ -6,10 +6,10 @@ import operator
 from typing import Any
 
 from storage_core._base import dtypes, layout
-from storage_core._base.sizes import as_integer
 from storage_core._copy.operations import duplicate
 from storage_core._interop import addresses, arrays, capsules, export_index, torch_tensors
 from storage_core._interop.external import External, Imported, wrap_external
+from storage_core._memory import ordering
 from storage_core._memory.devices import host_context
 from storage_core._memory.view import StridedView
 from storage_core._runtime.context import DeviceContext
@@ -29,7 +29,7 @@ _LAZY_SIGNS = (("is_neg", "resolve_neg"), ("is_conj", "resolve_conj"))
 
 def export(
     view: StridedView,
-    stream: int | None,
+    stream: object,
     max_version: tuple[int, int] | None,
     dl_device: tuple[int, int] | None,
     copy: bool | None,
@@ -38,14 +38,15 @@ def export(
     origin = view.allocation.context
     context = _destination(origin, dl_device)
     versioned = max_version is not None and _pair(max_version, "max_version")[0] >= 1
-    stream = None if stream is None else as_integer(stream, "stream")
+    stream = addresses.checked_stream(context, stream)
+    on_host = stream is None and addresses.waits_on_host(context)
     consumer = None
     if context.is_host and stream not in (None, _NO_ORDERING):
         raise InvalidArgumentError(f"Host memory has no streams: pass None, not {stream!r}.")
     if not context.is_host and context.dlpack is None:
         addresses.export_address(view, None)  # Refuses, before anything is copied.
-    if not context.is_host and stream != _NO_ORDERING:
-        consumer = addresses.numbered_stream(context, stream)
+    if not (context.is_host or on_host) and stream != _NO_ORDERING:
+        consumer = addresses.named_stream(context, stream)
 
     obstacle = _obstacle(view, context, versioned)
     if obstacle and copy is not None and not copy:
@@ -56,6 +57,8 @@ def export(
     if copied:
         view = duplicate(view, context, view.dtype)
     try:
+        if on_host:
+            ordering.wait_for(None, view, not view.readonly, False)
         return _capsule(view, consumer, versioned=versioned, copied=copied)
     except BaseException:
         if copied:
@@ -139,7 +142,7 @@ def import_array(producer: Any, *, share: bool, to_host: bool) -> Imported:
             raise
         context, options["dl_device"] = host_context(), capsules.CPU
     ours = None if context.is_host else context.current_stream()
-    stream = {} if ours is None else {"stream": addresses.stream_number(ours, context)}
+    stream = {} if ours is None else {"stream": addresses.stream_argument(ours, context)}
 
     def ask(**keywords: object) -> Any:
         return addresses.as_current(context, lambda: _ask(producer, "__dlpack__", **keywords))

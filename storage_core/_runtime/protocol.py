@@ -28,6 +28,8 @@ CAPABILITIES: tuple[type, ...] = (
 )
 # Younger than the first backends, some of which answer every protocol with the same object.
 _LATER_CAPABILITIES: tuple[type, ...] = (
+    protocols.StreamObjects,
+    protocols.HostWait,
     protocols.CurrentDevice,
     protocols.StridedCopy,
     protocols.BatchCopy,
@@ -35,6 +37,7 @@ _LATER_CAPABILITIES: tuple[type, ...] = (
     protocols.Compiler,
 )
 CAPABILITIES += _LATER_CAPABILITIES
+_NUMBERED_STREAMS = ("stream_number", "numbered_stream")
 _ACCEPTED_VERSIONS = range(1, API_VERSION + 1)
 
 
@@ -84,14 +87,15 @@ def capabilities_of(backend: Backend, device: Device, plugin: Plugin) -> dict[ty
         declared = {p: _ask(ask, device.index, p) if ask else None for p in CAPABILITIES}
     except Exception as error:
         raise refusal(plugin, device.kind, f"cannot open {device}: {describe(error)}") from error
-    for protocol, implementation in declared.items():
+    for protocol in _LATER_CAPABILITIES:
         # `convert` proves nothing, since an earlier protocol has that member too.
-        if protocol in _LATER_CAPABILITIES and not any(
-            hasattr(implementation, name) for name in _members(protocol) if name != "convert"
-        ):
+        own = [name for name in _members(protocol) if name != "convert"]
+        if not any(hasattr(declared[protocol], name) for name in own):
             declared[protocol] = None
-        elif implementation is not None:
-            require(protocol, implementation, plugin, device.kind)
+    unused = () if declared[protocols.StreamObjects] is None else _NUMBERED_STREAMS
+    for protocol, implementation in declared.items():
+        if implementation is not None:
+            require(protocol, implementation, plugin, device.kind, unused)
     return declared
 
 
@@ -133,8 +137,11 @@ def _members(protocol: type) -> list[str]:
     return [name for name in vars(protocol) if not name.startswith("_")]
 
 
-def require(protocol: type, implementation: object, plugin: Plugin, kind: str) -> None:
-    if missing := [name for name in _members(protocol) if not _has(implementation, protocol, name)]:
+def require(
+    protocol: type, implementation: object, plugin: Plugin, kind: str, unused: tuple[str, ...] = ()
+) -> None:
+    needed = [name for name in _members(protocol) if name not in unused]
+    if missing := [name for name in needed if not _has(implementation, protocol, name)]:
         raise refusal(
             plugin,
             kind,

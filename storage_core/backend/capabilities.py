@@ -134,6 +134,30 @@ class DLPack(Protocol):
         """Wrap the stream that another library named, or raise ValueError. Never given -1."""
 
 
+class StreamObjects(Protocol):
+    """For `DLPack` where a stream is an object, such as a SYCL queue, and not an integer.
+
+    These calls replace `stream_number` and `numbered_stream`, which may then be left out.
+    """
+
+    def stream_argument(self, stream: Any) -> object:
+        """Return what to pass as `stream=` to another library's `__dlpack__`."""
+
+    def named_stream(self, argument: Any) -> Stream:
+        """Wrap what a consumer passed as `stream=`, or raise TypeError or ValueError.
+
+        Never given -1. None names the default stream, unless the device has `HostWait`.
+        """
+
+
+class HostWait(Protocol):
+    """For `DLPack` where the runtime has no default stream that all libraries share."""
+
+    @attribute
+    def wait_on_host(self) -> bool:
+        """Whether an export to a consumer that names no stream first waits for our work."""
+
+
 class CurrentDevice(Protocol):
     """For runtimes with a current device, on which other libraries order their exports."""
 

@@ -8,6 +8,7 @@ from storage_core.testing.api.streams import TransferOrderTests
 from storage_core.testing.api.tensors import TensorTests
 from storage_core.testing.api.values import ValueTests
 from storage_core.testing.protocol.exchange import ExchangeTests
+from storage_core.testing.protocol.exports import ExportTests
 from storage_core.testing.protocol.fast_paths import FastPathTests
 from storage_core.testing.protocol.required import RequiredTests
 from storage_core.testing.protocol.streams import StreamTests
@@ -16,6 +17,7 @@ from storage_core.testing.protocol.streams import StreamTests
 # pytest runs the last base first, so the earliest failure is the one nearest to the backend.
 class BackendTests(
     MemoryTests,
+    ExportTests,
     TransferOrderTests,
     NativeTests,
     TensorTests,

@@ -215,3 +215,26 @@ class QueuedBackend(Backend):
         if protocol is protocols.Streams:
             return self.streams(lambda: self.stream(self._lock, self.event))
         return None if protocol is protocols.HostMemory else super().capability(index, protocol)
+
+
+class SmallBackend(Backend):
+    """One device, which holds exactly what it states."""
+
+    room = 16 * 2**20
+
+    def devices(self):
+        return [protocols.DeviceInfo("small", SmallBackend.room, SmallBackend.room // 4)]
+
+    def allocate(self, index, nbytes):
+        if nbytes > self.room:
+            return self.refuse()
+        self.room -= nbytes
+        handle = super().allocate(index, nbytes)
+        handle.free = lambda: self.release(nbytes)
+        return handle
+
+    def refuse(self):
+        raise MemoryError("full")
+
+    def release(self, nbytes):
+        self.room += nbytes

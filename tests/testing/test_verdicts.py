@@ -5,10 +5,14 @@ import json
 import pytest
 
 from storage_core.testing import BackendTests
+from storage_core.testing.protocol.exchange import ExchangeTests
+from storage_core.testing.protocol.exports import ExportTests
 from tests.support import plugins
 from tests.support.processes import run_python
-from tests.testing import right
+from tests.testing import exporting, right
 from tests.testing.wrong import FAULTS
+
+EXPORTING = exporting.NumberedBackend, exporting.ObjectBackend
 
 CONFTEST = """
 import json
@@ -73,7 +77,7 @@ def kinds(tmp_path_factory):
     with pytest.MonkeyPatch.context() as monkeypatch:
         yield {
             backend: plugins.install(backend, folder, monkeypatch)
-            for backend in (right.Backend, right.QueuedBackend)
+            for backend in (right.Backend, right.QueuedBackend, *EXPORTING)
         }
 
 
@@ -87,3 +91,9 @@ class TestRightBackend(BackendTests):
 
 class TestRightBackendWithStreams(TestRightBackend):
     backend = right.QueuedBackend
+
+
+class TestRightExports(ExportTests, ExchangeTests):
+    @pytest.fixture(autouse=True, params=EXPORTING)
+    def _installed(self, kinds, request):
+        self.device = f"{kinds[request.param]}:0"

@@ -2,10 +2,11 @@
 
 import time
 from typing import NamedTuple
+from unittest.mock import Mock
 
 import numpy as np
 
-from tests.testing import right
+from tests.testing import exporting, right
 
 LARGE = 32 * 2**20
 
@@ -24,7 +25,9 @@ def fault(part, method, test, rule):
 
     def register(function):
         faulty = type(part.__name__, (part,), {method: function})
-        if part is not right.Backend:
+        if issubclass(part, exporting.Exchange):
+            faulty = type("Backend", (exporting.NumberedBackend,), {"exchange": faulty})
+        elif not issubclass(part, right.Backend):
             queued = part in (right.Event, right.Stream, right.Streams)
             base = right.QueuedBackend if queued else right.Backend
             faulty = type("Backend", (base,), {part.__name__.lower(): faulty})
@@ -121,6 +124,26 @@ def full_device_raises_the_drivers_error(self, index, nbytes):
     if nbytes > 2**40:
         raise RuntimeError("status 2")
     return right.Handle(np.empty(nbytes, "uint8"))
+
+
+FILLS_UP = "a_device_that_fills_up_raises_memory_error"
+
+
+@fault(right.SmallBackend, "refuse", FILLS_UP, "a full device raises MemoryError")
+def small_device_raises_the_drivers_error(self):
+    raise RuntimeError("status 2")
+
+
+@fault(right.SmallBackend, "refuse", FILLS_UP, "a full device raises MemoryError")
+def small_device_fails_on_first_use(self):
+    handle = right.Handle(np.empty(1, "uint8"))
+    handle.write = Mock(side_effect=RuntimeError("status 4"))
+    return handle
+
+
+@fault(right.SmallBackend, "release", FILLS_UP, "free gives a full device its memory back")
+def small_device_leaks(self, nbytes):
+    pass
 
 
 @fault(right.Capabilities, "fill", "fill_changes_exactly_its_range", "fill changes nothing outside")
@@ -238,3 +261,42 @@ def event_is_always_done(self):
 @fault(right.Streams, "synchronize", "the_device_can_be_synchronized", "Streams.synchronize waits")
 def synchronize_misses_a_stream(self):
     self.all[0].synchronize()
+
+
+NAMED = "an_export_holds_back_the_consumers_stream"
+UNNAMED = "an_export_holds_back_a_consumer_that_names_no_stream"
+
+
+@fault(exporting.Numbers, "numbered_stream", NAMED, "an export makes the stream that the consumer")
+def every_number_names_a_new_stream(self, number):
+    return self.streams.create()
+
+
+@fault(exporting.Numbers, "numbered_stream", UNNAMED, "an export with stream=None makes one")
+def none_names_a_stream_that_nobody_uses(self, number):
+    return self.streams.create() if number is None else self.streams.all[number]
+
+
+@fault(exporting.Numbers, "dl_type", UNNAMED, "with no shared default stream, an export waits")
+def one_api_device_does_not_wait_on_the_host(self):
+    return exporting.ONE_API
+
+
+@fault(exporting.Objects, "named_stream", NAMED, "an export makes the stream that the consumer")
+def every_object_names_our_default_stream(self, argument):
+    return self.streams.all[0]
+
+
+@fault(exporting.Objects, "stream_argument", "stream_objects_lead_back_to_the_stream", "named_str")
+def every_stream_is_named_as_the_default(self, stream):
+    return self.streams.all[0]
+
+
+@fault(exporting.Objects, "named_stream", "named_stream_refuses_what_is_not_a_stream", "named_str")
+def anything_names_a_stream(self, argument):
+    return self.streams.create()
+
+
+@fault(exporting.Objects, "wait_on_host", "wait_on_host_is_a_flag", "HostWait.wait_on_host is True")
+def wait_on_host_is_a_method(self):
+    return False

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import numpy as np
+import pytest
 
 from storage_core.backend import (
     Adoption,
     CurrentDevice,
     DLPack,
     HostMemory,
+    HostWait,
     PeerCopy,
     Pinning,
     Runtime,
+    StreamObjects,
     Streams,
 )
 from storage_core.testing.probe import DeviceTests, Probe
@@ -39,6 +42,12 @@ def flat_bytes(view: memoryview, nbytes: int, owner: str) -> Array:
 def require_aligned(memory: Array, rule: str) -> None:
     __tracebackhide__ = True
     require(memory.ctypes.data % 64 == 0, rule, f"the address is {memory.ctypes.data:#x}")
+
+
+def require_dlpack(probe: Probe, name: str) -> None:
+    __tracebackhide__ = True
+    has = probe.context.dlpack is not None
+    require(has, f"{name} needs DLPack", f"{probe.context.device} lacks DLPack")
 
 
 class ExchangeTests(DeviceTests):
@@ -137,12 +146,35 @@ class ExchangeTests(DeviceTests):
 
     def test_dlpack_stream_numbers_lead_back_to_the_stream(self, probe: Probe) -> None:
         dlpack = probe.need(DLPack)
+        if probe.context.capabilities[StreamObjects] is not None:
+            pytest.skip(f"{self.device} has StreamObjects in place of numbers")
         original, relay = probe.need(Streams).create(), Relay(probe)
         numbered = dlpack.numbered_stream(dlpack.stream_number(original))
         relay.send(original)
         relay.receive(numbered)
         numbered.synchronize()
         relay.require_arrival("numbered_stream gives the stream with that number", original)
+
+    def test_stream_objects_lead_back_to_the_stream(self, probe: Probe) -> None:
+        objects = probe.need(StreamObjects)
+        require_dlpack(probe, "StreamObjects")
+        original, relay = probe.need(Streams).create(), Relay(probe)
+        named = objects.named_stream(objects.stream_argument(original))
+        relay.send(original)
+        relay.receive(named)
+        named.synchronize()
+        relay.require_arrival("named_stream gives the stream that its argument names", original)
+
+    def test_named_stream_refuses_what_is_not_a_stream(self, probe: Probe) -> None:
+        objects = probe.need(StreamObjects)
+        rule = "named_stream raises TypeError or ValueError for anything but a stream"
+        with require_error(rule, TypeError, ValueError):
+            objects.named_stream(object())
+
+    def test_wait_on_host_is_a_flag(self, probe: Probe) -> None:
+        flag = probe.need(HostWait).wait_on_host
+        require_dlpack(probe, "HostWait")
+        require(isinstance(flag, bool), "HostWait.wait_on_host is True or False", f"it is {flag!r}")
 
     def test_call_as_current_is_transparent(self, probe: Probe) -> None:
         current, calls = probe.need(CurrentDevice), iter(range(9))

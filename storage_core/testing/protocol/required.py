@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 import pytest
 
+from storage_core._base.sizes import format_bytes
 from storage_core.backend import DeviceInfo
 from storage_core.testing.probe import DeviceTests, Probe
 from storage_core.testing.rules import require, require_bits, require_error
@@ -15,6 +16,7 @@ from storage_core.testing.samples import MIB, Array, noise, patched
 from storage_core.testing.threads import together
 
 SIZE = 1031
+MOST_FILLED = 1024 * MIB
 RANGES = [
     *itertools.product((0, 1, 2, 3, 4, 7, 64), (1, 2, 3, 4, 5, 8, 33, 256)),
     (SIZE - 1, 1),
@@ -62,6 +64,27 @@ class RequiredTests(DeviceTests):
             pytest.skip(f"{self.device} states a max_allocation, so the core refuses for it")
         with require_error("allocate raises MemoryError when the device is full", MemoryError):
             probe.allocate(2**60)
+
+    def test_a_device_that_fills_up_raises_memory_error(self, probe: Probe) -> None:
+        total = probe.context.info.total_bytes
+        if total is None or total > MOST_FILLED:
+            stated = "no size" if total is None else format_bytes(total)
+            pytest.skip(f"{self.device} states {stated}, and only 1 GiB or less is filled")
+        probe.context.make_room()
+        nbytes, blocks = max(probe.affordable(total), 1), []
+        rule = "a full device raises MemoryError, from allocate or from a block's first use"
+        with require_error(rule, MemoryError):
+            # Drivers may commit memory only when it is used, and may state a little too little.
+            for _ in range(total * 5 // 4 // nbytes + 1):
+                blocks.append(probe.allocate(nbytes))
+                probe.write(blocks[-1], nbytes - 1, noise(1))
+            pytest.skip(f"{self.device} gave more than the {format_bytes(total)} that it states")
+        for block in blocks:
+            probe.free(block)
+        try:
+            probe.write(probe.allocate(nbytes), nbytes - 1, noise(1))
+        except MemoryError as error:
+            require(not blocks, "free gives a full device its memory back", f"got {error!r}")
 
     def test_read_is_complete_on_return(self, probe: Probe) -> None:
         data, target = noise(probe.affordable(MIB)), noise(probe.affordable(MIB), seed=1)
