@@ -4,13 +4,42 @@ from __future__ import annotations
 
 import argparse
 import importlib.util
+from contextlib import suppress
 
 from storage_core._base.device import Device
 from storage_core.errors import InvalidArgumentError, StorageError
 
+_LONGEST_TIMEOUT = 1_000_000  # Windows cannot wait much longer.
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("device", metavar="DEVICE", help="the device to check, such as opencl:0")
+    parser.add_argument(
+        "-k",
+        dest="pattern",
+        metavar="PATTERN",
+        default="",
+        help="run only the checks whose names match, as in pytest: 'fill or stream'",
+    )
+    parser.add_argument(
+        "-v", "--verbose", action="store_true", help="name each check, and say why any is skipped"
+    )
+    parser.add_argument(
+        "--timeout",
+        metavar="SECONDS",
+        type=_seconds,
+        default=120,
+        help="fail and end the run if one check takes longer (default: %(default)s)",
+    )
+
+
+def _seconds(text: str) -> float:
+    with suppress(ValueError):
+        if 0 < (seconds := float(text)) <= _LONGEST_TIMEOUT:
+            return seconds
+    raise argparse.ArgumentTypeError(
+        f"give a number of seconds above 0 and up to {_LONGEST_TIMEOUT}, not {text!r}"
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -24,4 +53,4 @@ def run(arguments: argparse.Namespace) -> int:
         )
     from storage_core.testing.runner import check
 
-    return 0 if check(device) else 1
+    return 0 if check(device, arguments.pattern, arguments.verbose, arguments.timeout) else 1

@@ -6,10 +6,12 @@ import sys
 
 import pytest
 
+from storage_core._cli import main
 from tests.support import plugins
 from tests.support.processes import ROOT
 
 PLUGIN = """
+import ctypes, threading, time
 from tests.testing import right, wrong
 
 class Bare(right.Backend):
@@ -19,6 +21,27 @@ class Bare(right.Backend):
 class Unreadable(right.Backend):
     handle = type("Handle", (), {k: v for k, v in vars(right.Handle).items() if k != "read"})
 
+def backend_whose_fill(action):
+    capabilities = type("Fill", (right.Capabilities,), {"fill": lambda *arguments: action()})
+    return type("Backend", (right.Backend,), {"capabilities": capabilities})
+
+Sleeping = backend_whose_fill(lambda: time.sleep(999))
+Holding = backend_whose_fill(lambda: ctypes.PyDLL(None).sleep(999))  # It keeps the GIL.
+
+class Unopenable(right.Backend):
+    def devices(self):
+        time.sleep(999)
+
+class Lingering(right.Backend):
+    def __init__(self):
+        threading.Thread(target=time.sleep, args=[999]).start()
+
+class Boundless(right.SmallBackend):
+    room = 2**60
+
+Small = right.SmallBackend
+Misreporting = wrong.FAULTS["small_device_raises_the_drivers_error"].backend
+Early = wrong.FAULTS["one_api_device_does_not_wait_on_the_host"].backend
 Overrunning = wrong.FAULTS["fill_overruns"].backend
 """
 
@@ -33,10 +56,15 @@ def check(tmp_path):
     )
     plugins.write_distribution(tmp_path, "storage-core-mine", entry_points)
 
-    def run(device, *, before="", **env):
+    def run(device, *options, before="", **env):
+        # The suite lists every device, so a backend that hangs is installed only for its own run.
+        kind = device.partition(":")[0]
+        if kind.title() in PLUGIN and f"{kind} =" not in entry_points:
+            entry = f"[storage_core.backends]\n{kind} = plugin:{kind.title()}\n"
+            plugins.write_distribution(tmp_path, f"storage-core-{kind}", entry)
         program = f"import sys\n{before}\nfrom storage_core._cli import main\nsys.exit(main())"
         return subprocess.run(
-            [sys.executable, "-c", program, "check", device],
+            [sys.executable, "-c", program, "check", device, *options],
             cwd=tmp_path,
             env={**os.environ, "PYTHONPATH": os.pathsep.join([str(tmp_path), str(ROOT)]), **env},
             capture_output=True,
@@ -66,6 +94,7 @@ def test_a_right_backend_passes_whatever_the_users_pytest_setup(check, tmp_path)
     assert "Streams" in lacking
     assert "Fill" not in lacking
     assert verdict == "bare:1 passes the conformance suite."
+    assert "The check for a full device was skipped: bare:1 states no size" in result.stdout
     assert {path.name for path in set(tmp_path.iterdir()) - before} <= {"__pycache__"}
 
 
@@ -98,3 +127,69 @@ def test_a_check_that_cannot_start_says_why_in_one_line(check, device, before, m
     assert result.stdout == ""
     (line,) = result.stderr.splitlines()
     assert message in line
+
+
+def test_k_selects_checks_and_v_names_each_with_its_outcome(check):
+    result = check("bare:0", "-v", "-k", "devices_are_described or runtime_stays")
+    assert result.returncode == 0, result.stdout + result.stderr
+    lines = result.stdout.splitlines()
+    assert [line for line in lines if line.startswith("test_")] == [
+        "test_devices_are_described passed",
+        "test_the_runtime_stays_the_same skipped: bare:0 lacks Runtime",
+    ]
+    assert lines[-1].endswith("described or runtime_stays': 1 passed, 1 skipped.")
+
+
+@pytest.mark.parametrize("pattern", ["no_such_check", "fill or"])
+def test_a_pattern_that_selects_nothing_is_no_pass(check, pattern):
+    result = check("bare:0", "-k", pattern)
+    assert result.returncode == 1
+    assert "passes" not in result.stdout
+    assert f"No check matches -k {pattern!r}" in result.stderr
+
+
+@pytest.mark.parametrize("seconds", ["0", "-1", "nan", "inf", "soon"])
+def test_a_timeout_is_a_positive_number(seconds, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["check", "cpu", f"--timeout={seconds}"])
+    assert "number of seconds above 0" in capsys.readouterr().err
+
+
+def test_a_check_that_hangs_is_named_and_ends_the_run(check):
+    result = check("sleeping:0", "-v", "-k", "fill_changes or window_can_be", "--timeout", "2")
+    assert result.returncode == 1
+    assert result.stdout.splitlines()[-2:] == [
+        "sleeping:0 FAILS the conformance suite.",
+        "  test_fill_changes_exactly_its_range: timed out after 2 s, so the run ends here.",
+    ]
+    assert "window_can_be" not in result.stdout
+    assert "plugin.py" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("kind", "pattern", "trace"),
+    [
+        ("holding", "fill_changes", "in test_fill_changes_exactly_its_range"),
+        ("unopenable", "described", "in devices"),
+        ("lingering", "described", "in _shutdown"),
+    ],
+)
+def test_any_other_hang_shows_where_and_exits_with_1(check, kind, pattern, trace):
+    result = check(kind, "-k", pattern, "--timeout", "2")
+    assert result.returncode == 1
+    assert trace in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("kind", "pattern", "status", "text"),
+    [
+        ("small", "fills_up", 0, "1 passed, 0 skipped"),
+        ("boundless", "fills_up", 0, "full device was skipped: boundless:0 gave more than the 16"),
+        ("misreporting", "fills_up", 1, "Broken rule: a full device raises MemoryError"),
+        ("early", "export", 1, "an export waits on the host: declare HostWait"),
+    ],
+)
+def test_full_devices_and_early_exports_decide_the_status(check, kind, pattern, status, text):
+    result = check(kind, "-k", pattern)
+    assert result.returncode == status
+    assert text in result.stdout
