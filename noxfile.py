@@ -91,6 +91,17 @@ def hip(session: nox.Session) -> None:
     run(session, "python", "-m", "tests.backends.rocm.hiprtc", str(rocm))
 
 
+@nox.session(venv_backend="venv", reuse_venv=True)
+def sycl(session: nox.Session) -> None:
+    """Test the SYCL plugin with dpnp, on Intel's runtime for processors. It installs 3 GB."""
+    tools = ["dpnp", "intel-opencl-rt", "hypothesis", "pytest", "pytest-timeout"]
+    session.install("--no-compile", *tools, "--editable=.", "--editable=backends/sycl[dpctl]")
+    driver = Path(session.bin).resolve().with_name("lib") / "libintelocl.so"
+    env = {"OCL_ICD_FILENAMES": str(driver), "CI": "true"}
+    session.run("storage-core", "check", "sycl", env=env)
+    session.run("pytest", "tests/backends/sycl", "-m", "sycl", *session.posargs, env=env)
+
+
 @nox.session
 def bench(session: nox.Session) -> None:
     """Time us against NumPy, torch and PyOpenCL. With `-- --chart`, redraw the chart."""

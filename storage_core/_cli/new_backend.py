@@ -26,7 +26,7 @@ _FILES = {
 # The kind must also work in the name of a module and of a distribution.
 _KIND = re.compile(r"[a-z][a-z0-9]*(_[a-z0-9]+)*")
 # The class generated for "storage" would hide StorageHandle.
-_OWN_KINDS = ("cpu", "cuda", "gpu", "meta", "opencl", "rocm", "storage", "wgpu", "xpu")
+_OWN_KINDS = ("cpu", "cuda", "gpu", "meta", "opencl", "rocm", "storage", "sycl", "wgpu", "xpu")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

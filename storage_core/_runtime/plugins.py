@@ -18,6 +18,7 @@ _EXTRAS = {
     "cuda": " For CUDA 13, the extra is cuda13.",
     "opencl": " The extra pocl also brings a driver.",
     "rocm": "",
+    "sycl": "",
     "wgpu": "",
 }
 

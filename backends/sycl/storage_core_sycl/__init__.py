@@ -1,0 +1,5 @@
+"""Intel's SYCL devices for storage_core, through dpctl."""
+
+from storage_core_sycl.backend import SyclBackend
+
+__all__ = ["SyclBackend"]
