@@ -23,7 +23,11 @@ FOLDERS = [
     ".",
     *sorted(path.parent.as_posix() for path in Path().glob("backends/*/pyproject.toml")),
 ]
-TEST_EXTRAS = {".": ["dask", "testing"], "backends/cuda": ["cuda12"], "backends/opencl": ["pocl"]}
+TEST_EXTRAS = {
+    ".": ["dask", "hub", "remote", "gguf", "testing"],
+    "backends/cuda": ["cuda12"],
+    "backends/opencl": ["pocl"],
+}
 # Each project's folder, with the extras that the tests need.
 PROJECTS = {folder: TEST_EXTRAS.get(folder, []) for folder in FOLDERS}
 SIDE_BY_SIDE = ["--numprocesses=2", "--dist=loadfile"]

@@ -44,6 +44,7 @@ __all__ = [
     "BackendError",
     "BackendStatus",
     "BorrowError",
+    "Checkpoint",
     "CopyRequiredError",
     "DTypeMismatchError",
     "Device",
@@ -62,6 +63,7 @@ __all__ = [
     "StorageError",
     "Stream",
     "Tensor",
+    "TensorInfo",
     "Trace",
     "UnsupportedDTypeError",
     "asstorage",
@@ -99,12 +101,12 @@ _publish({name: value for name, value in globals().items() if name in __all__})
 _aliases.install()
 
 if TYPE_CHECKING:
-    from storage_core._io import load, save
+    from storage_core._io import Checkpoint, TensorInfo, load, save
     from storage_core._ipc import to_shared
     from storage_core._tracing import Trace, trace
 else:
     _ON_FIRST_USE = {
-        "_io": ("load", "save"),
+        "_io": ("Checkpoint", "TensorInfo", "load", "save"),
         "_ipc": ("to_shared",),
         "_tracing": ("Trace", "trace"),
     }

@@ -7,9 +7,10 @@ import io
 import sys
 import time
 
+from storage_core._base import dtypes
 from storage_core._base.device import Device
 from storage_core._base.sizes import format_bytes
-from storage_core._io import load
+from storage_core._io import Checkpoint
 from storage_core._io.text import printable, quoted
 from storage_core._io.verification import differences
 from storage_core._stats import memory_stats
@@ -22,12 +23,15 @@ _BAR_CELLS = 30
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "path", metavar="PATH", help="a safetensors file, an index of shards, or their folder"
+        "path",
+        metavar="PATH",
+        help="a checkpoint, an index of shards or their folder: a path, hf://org/repo or a URL",
     )
     parser.add_argument(
         "--device", default="cpu", metavar="D", help="where to (default: cpu); meta is a dry run"
     )
     parser.add_argument("--dtype", metavar="T", help="convert the floating tensors to this dtype")
+    parser.add_argument("--variant", metavar="V", help="which of a folder's files, such as fp16")
     parser.add_argument(
         "--verify", action="store_true", help="read everything back and compare it with the file"
     )
@@ -35,40 +39,51 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     device = Device(arguments.device)
-    is_dry = device.kind == "meta"
-    if is_dry and arguments.verify:
+    if device.kind == "meta" and arguments.verify:
         raise InvalidArgumentError("A dry run on meta has no values to verify. Name a real device.")
+    # These are checked first, since opening a checkpoint may download it.
+    memory_stats(device)
+    if arguments.dtype is not None:
+        dtypes.resolve(arguments.dtype)
+    with Checkpoint(arguments.path, variant=arguments.variant) as file:
+        _load(file, device, arguments)
+    return 0
+
+
+def _load(file: Checkpoint, device: Device, arguments: argparse.Namespace) -> None:
     before = memory_stats(device).allocated_bytes
     with _Meter() as meter:
-        tensors = load(arguments.path, device, arguments.dtype, progress=meter.update)
+        tensors = file.load(device, arguments.dtype, progress=meter.update)
     memory = memory_stats(device).allocated_bytes - before
-    _print_table(tensors)
+    _print_table(file, tensors)
     count = "1 tensor" if len(tensors) == 1 else f"{len(tensors)} tensors"
     size = f"{format_bytes(memory)} ({memory} bytes)"
-    if is_dry:
-        print(f"Dry run: {count} would take {size}.")
+    found = f"Format: {file.format}."
+    if device.kind == "meta":
+        print(f"Dry run: {count} would take {size}. {found}")
     else:
         speed = meter.done / meter.seconds / 1e9
-        print(f"{count} in {size} on {device}. Read in {meter.seconds:.3f} s, {speed:.2f} GB/s.")
+        timing = f"Read in {meter.seconds:.3f} s, {speed:.2f} GB/s."
+        print(f"{count} in {size} on {device}. {found} {timing}")
     if arguments.verify:
         print(end="", flush=True)
-        if wrong := list(differences(arguments.path, tensors)):
+        if wrong := list(differences(file, tensors)):
             raise StorageError(
                 f"Verification failed: {len(wrong)} of {count} differ from the file: "
                 f"{quoted(wrong)}. Test the device with `storage-core check {device}`."
             )
         print("Verified: every tensor matches the file.")
-    return 0
 
 
-def _print_table(tensors: dict[str, Tensor]) -> None:
+def _print_table(file: Checkpoint, tensors: dict[str, Tensor]) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     names = [printable(name) for name in tensors]
     width = min(max(map(len, names), default=0), _WIDEST_NAME)
-    for name, tensor in zip(names, tensors.values(), strict=True):
-        size = format_bytes(tensor.storage.nbytes)
-        print(f"{name:<{width}}  {tensor.dtype.name:<13} {size:>10}  {list(tensor.shape)}")
+    for shown, (name, tensor) in zip(names, tensors.items(), strict=True):
+        size, info = format_bytes(tensor.storage.nbytes), file[name]
+        row = f"{shown:<{width}}  {tensor.dtype.name:<15} {size:>10}  {list(tensor.shape)}"
+        print(row if info.encoding is None else f"{row}  from {info.encoding} {list(info.shape)}")
 
 
 class _Meter:

@@ -1,10 +1,12 @@
-"""Checkpoints in the safetensors format, to and from any device.
+"""Checkpoints, to and from any device.
 
-`header` and `checkpoint` check everything that a file claims before `loading` allocates for it.
-`reading` then moves the bytes on the threads of `workers`. `saving` writes through `atomic`.
+A load is one pipeline. `sources` give byte ranges, and `formats` turn a header into checked
+descriptions of tensors. `choosing` and `shards` find the files. `selecting` and `targets` apply the
+caller's arguments, `loading` allocates, and `reading` moves the bytes in the chunks of `chunks`.
+`saving` writes safetensors through `atomic`.
 """
 
-from storage_core._io.loading import load
+from storage_core._io.checkpoint import Checkpoint, TensorInfo, load
 from storage_core._io.saving import save
 
-__all__ = ["load", "save"]
+__all__ = ["Checkpoint", "TensorInfo", "load", "save"]

@@ -23,30 +23,29 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     A link at `path` is replaced, not followed: its target may be a blob that a cache shares.
     """
     old = _status(path)
-    temporary = f".storage-core-{os.urandom(8).hex()}.tmp"
-    folder = os.open(path.parent, os.O_RDONLY | os.O_DIRECTORY)
+    temporary = path.absolute().with_name(f".storage-core-{os.urandom(8).hex()}.tmp")
     try:
-        unnamed = _open_unnamed(folder)
-        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-        descriptor = os.open(temporary, flags, 0o666, dir_fd=folder) if unnamed is None else unnamed
-        with open(descriptor, "wb") as file:
+        unnamed = _open_unnamed(temporary.parent)
+        with open(temporary, "xb") if unnamed is None else open(unnamed, "wb") as file:
+            descriptor = file.fileno()
+            # Windows has neither call, and not every file system has owners and permissions.
             if old is not None:
-                with suppress(OSError):  # Only a member may choose a group.
+                with suppress(OSError, AttributeError):  # Only a member may choose a group.
                     os.fchown(descriptor, -1, old.st_gid)
-                with suppress(OSError):  # Not every file system has permissions.
+                with suppress(OSError, AttributeError):
                     os.fchmod(descriptor, old.st_mode & 0o777)
             yield file
             file.flush()
             os.fsync(descriptor)
             if unnamed is not None:
-                os.link(f"{_DESCRIPTORS}/{unnamed}", temporary, dst_dir_fd=folder)
+                # The path is absolute, so `src_dir_fd` only selects linkat, which follows links.
+                os.link(f"{_DESCRIPTORS}/{unnamed}", temporary, src_dir_fd=unnamed)
             if old is not None:
                 # Only root may give a file away. It comes last, as linking can need the owner.
-                with suppress(OSError):
+                with suppress(OSError, AttributeError):
                     os.fchown(descriptor, old.st_uid, -1)
-        os.replace(temporary, path.name, src_dir_fd=folder, dst_dir_fd=folder)
-        with suppress(OSError):  # The file is in place, and not every system can sync a folder.
-            os.fsync(folder)
+        os.replace(temporary, temporary.with_name(path.name))
+        _sync_folder(temporary.parent)
     except OSError as error:
         if error.errno is None:
             raise
@@ -54,8 +53,16 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         raise OSError(error.errno, error.strerror, str(path)) from error
     finally:
         with suppress(OSError):
-            os.unlink(temporary, dir_fd=folder)
-        os.close(folder)
+            os.unlink(temporary)
+
+
+def _sync_folder(folder: Path) -> None:
+    with suppress(OSError):  # The file is in place, and not every system can sync a folder.
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def _status(path: Path) -> os.stat_result | None:
@@ -70,9 +77,9 @@ def _status(path: Path) -> os.stat_result | None:
     return status
 
 
-def _open_unnamed(folder: int) -> int | None:
+def _open_unnamed(folder: Path) -> int | None:
     """Where the system can, make a file with no name yet, so that a kill leaves nothing behind."""
     if hasattr(os, "O_TMPFILE") and os.path.isdir(_DESCRIPTORS):
         with suppress(OSError):
-            return os.open(".", os.O_TMPFILE | os.O_WRONLY, 0o666, dir_fd=folder)
+            return os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666)
     return None

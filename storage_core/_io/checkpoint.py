@@ -1,188 +1,173 @@
-"""Opens the files of a checkpoint, and finds the wanted tensors in them.
-
-Each file stays open from its header to its last byte, so one that is replaced meanwhile, as by a
-save, is still read whole. One that is overwritten in place is caught by `require_unchanged`.
-"""
+"""`load`, and `Checkpoint`, which keeps the files open for any number of loads."""
 
 from __future__ import annotations
 
-import difflib
-import errno
-import functools
-import os
-import stat
-import time
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
-from typing import NamedTuple
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from typing import Any, Self
 
-from storage_core._io import header, paths
-from storage_core._io.header import Entry
-from storage_core._io.sniff import SAMPLE_BYTES, refuse_other_formats
-from storage_core._io.text import MOST_JSON_BYTES, parse_object, printable, quoted
-from storage_core.errors import FileFormatError, InvalidArgumentError
-
-# Looking for a near miss takes a tenth of a millisecond for each name.
-_MOST_CANDIDATES = 2000
-# Files are stamped by a clock that ticks at least this often, in seconds.
-_TICK = 0.01
+from storage_core._base.device import DeviceLike
+from storage_core._base.dtypes import DType, DTypeLike
+from storage_core._interop.data import release_on_error
+from storage_core._io.loading import Load
+from storage_core._io.shards import Shards
+from storage_core._io.sources import Location
+from storage_core._io.text import printable
+from storage_core._tensor import Tensor
+from storage_core.errors import InvalidArgumentError
 
 
-class File:
-    """A regular file, open until `stack` closes, that any number of threads may read at once."""
+@release_on_error
+def load(
+    path: Location,
+    device: DeviceLike = "cpu",
+    dtype: DTypeLike | None = None,
+    *,
+    names: Iterable[str] | None = None,
+    mmap: bool = False,
+    progress: Callable[[int, int], object] | None = None,
+    slices: Mapping[str, Any] | None = None,
+    into: Mapping[str, Any] | None = None,
+    variant: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> dict[str, Tensor]:
+    """Read a safetensors, GGUF, torch or NumPy checkpoint. A load that fails frees all it took.
 
-    def __init__(self, path: Path, stack: ExitStack) -> None:
-        self.path = path
-        # Without O_NONBLOCK, opening a named pipe waits for a writer.
-        self.descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-        stack.callback(os.close, self.descriptor)
-        status = os.fstat(self.descriptor)
-        if not stat.S_ISREG(status.st_mode):
-            raise FileFormatError("this is not a regular file. Save the data to one first.")
-        self.size, self._modified = status.st_size, status.st_mtime_ns
-        # A second write within the tick of the last would leave the same stamp, so read after it.
-        if 0 <= (age := time.time() - status.st_mtime) < _TICK:
-            time.sleep(_TICK - age)
+    Args:
+        path: A file, an index of shards or their folder: as a path, as `hf://org/repo`, or as any
+            other URL. Or a seekable binary file.
+        device: Where to. "meta" reads only the headers, and counts the memory that it would take.
+        dtype: What to convert the floating tensors to, and to decode GGUF's quantized ones to.
+        names: The tensors to read. None means all or, with `into`, those that it names.
+        mmap: Map local files instead of reading them, on cpu only. The tensors are read-only, and
+            the files must not be changed in place while they live.
+        progress: Called on this thread with the bytes of tensor data read so far, and their total.
+        slices: A basic index for each tensor of which only a part is wanted.
+        into: Writable data for each tensor that is to land in memory which you already have.
+        variant: Which of a folder's checkpoints to take, such as "fp16".
+        storage_options: For a URL, the arguments of its fsspec file system or of huggingface_hub.
+    """
+    request = Load(device, dtype, names, mmap, progress, slices, into)
+    with closing(Shards(path, variant, storage_options)) as shards:
+        return request.run(shards)
 
-    def require_unchanged(self) -> None:
-        """Raise if the file was written since it was opened, as what was read may be a mixture."""
-        status = os.fstat(self.descriptor)
-        if (status.st_size, status.st_mtime_ns) != (self.size, self._modified):
-            raise FileFormatError(
-                f"{printable(self.path)}: the file was changed while it was being read. "
-                "Load it again once it is complete."
-            )
 
-    def read(self, position: int, most: int) -> bytes:
-        return os.pread(self.descriptor, most, position)
+@dataclass(frozen=True)
+class TensorInfo:
+    """What a checkpoint's header says about one tensor.
 
-    def read_into(self, buffers: list[memoryview], position: int) -> None:
-        """Fill the buffers, none of them empty, with consecutive bytes."""
-        while buffers:
-            count = os.preadv(self.descriptor, buffers, position)
-            if not count:
-                raise FileFormatError(
-                    f"{printable(self.path)}: the file was truncated while it was being read. "
-                    "Load it again once it is complete."
+    Attributes:
+        shape: In elements, in C order.
+        dtype: None if the tensor is encoded.
+        nbytes: The size of its data, packed and not compressed.
+        encoding: The format's name for an encoding, such as "Q4_K", or else None.
+    """
+
+    shape: tuple[int, ...]
+    dtype: DType | None
+    nbytes: int
+    encoding: str | None = None
+
+
+class Checkpoint(Mapping[str, TensorInfo]):
+    """An open checkpoint: a mapping from each tensor's name to its `TensorInfo`.
+
+    Opening it reads only the headers. The arguments are those of `load`.
+    """
+
+    def __init__(
+        self,
+        path: Location,
+        *,
+        variant: str | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._shards = shards = Shards(path, variant, storage_options)
+        self._metadata: dict[str, Any] | None = None
+        self._lock = threading.RLock()
+        self._users, self._is_closed = 0, False
+        try:
+            # Where reading a header means fetching its file, that waits until it is wanted.
+            for name in () if shards.folder.downloads else shards.names():
+                shards.entry(name)
+        except BaseException:
+            shards.close()
+            raise
+
+    def __repr__(self) -> str:
+        return f"<{'closed ' * self._is_closed}Checkpoint {printable(self._shards.name)}>"
+
+    @property
+    def format(self) -> str:
+        """One of "safetensors", "gguf", "torch" and "numpy"."""
+        return self._shards.first().format
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """The plain values that the file, or the first shard, holds beside its tensors."""
+        if self._metadata is None:
+            self._metadata = self._shards.first().metadata()
+        return self._metadata
+
+    def __getitem__(self, name: str) -> TensorInfo:
+        if name not in self:
+            raise KeyError(name)
+        entry = self._shards.entry(name)
+        encoding = None if entry.encoding is None else entry.encoding.name
+        return TensorInfo(entry.shape, entry.dtype, entry.nbytes, encoding)
+
+    def __contains__(self, name: object) -> bool:
+        return isinstance(name, str) and self._shards.has(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._shards.names())
+
+    def __len__(self) -> int:
+        return len(self._shards.names())
+
+    @release_on_error
+    def load(
+        self,
+        device: DeviceLike = "cpu",
+        dtype: DTypeLike | None = None,
+        *,
+        names: Iterable[str] | None = None,
+        mmap: bool = False,
+        progress: Callable[[int, int], object] | None = None,
+        slices: Mapping[str, Any] | None = None,
+        into: Mapping[str, Any] | None = None,
+    ) -> dict[str, Tensor]:
+        """Read tensors, as `storage_core.load` does. Several threads may do so at once."""
+        with self._in_use():
+            return Load(device, dtype, names, mmap, progress, slices, into).run(self._shards)
+
+    def close(self) -> None:
+        """Close the files, once any running load has ended. Loaded tensors stay valid."""
+        with self._lock:
+            self._is_closed = True
+            if not self._users:
+                self._shards.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @contextmanager
+    def _in_use(self) -> Iterator[None]:
+        with self._lock:
+            if self._is_closed:
+                raise InvalidArgumentError(
+                    f"The checkpoint {printable(self._shards.name)} is closed. Open it again."
                 )
-            position += count
-            while buffers and count >= len(buffers[0]):
-                count -= len(buffers.pop(0))
-            if count:
-                buffers[0] = buffers[0][count:]
-
-
-class Stored(NamedTuple):
-    """A tensor, and the file that it is in."""
-
-    file: File
-    entry: Entry
-
-
-@contextmanager
-def open_checkpoint(
-    path: paths.PathLike, names: Iterable[str] | None = None
-) -> Iterator[list[Stored]]:
-    """Give the named tensors in that order or, with None, all in the order of their listing."""
-    location, wanted = paths.as_path(path), _as_names(names)
-    with ExitStack() as stack:
-        rival = None
-        if location.is_dir():
-            with _blaming(location):
-                location, rival = paths.choose(location), location / "model.safetensors"
-        if paths.is_index(location):
-            yield _from_index(location, wanted, stack, rival)
-        else:
-            tensors = _from_file(location, stack)
-            yield [tensors[name] for name in _select(wanted, tensors, location)]
-
-
-def _from_file(path: Path, stack: ExitStack) -> dict[str, Stored]:
-    with _blaming(path):
-        file = File(path, stack)
-        entries = header.parse(file.read, file.size)
-    return {name: Stored(file, entry) for name, entry in entries.items()}
-
-
-def _from_index(
-    index: Path, wanted: list[str] | None, stack: ExitStack, rival: Path | None
-) -> list[Stored]:
-    """Open the shards of an index. `rival` is a file that the user may have meant instead."""
-    with _blaming(index):
-        homes = _weight_map(File(index, stack))
-        listed = (index.parent / shard for shard in homes.values())
-        if rival is not None and rival.exists() and rival not in listed:
-            raise FileFormatError(
-                f"the folder holds several checkpoints: this index, and {rival.name}, which it "
-                "does not list. Name the one to load."
-            )
-    shards: dict[Path, dict[str, Stored]] = {}
-    locate = functools.cache(index.parent.joinpath)
-    found = []
-    for name in _select(wanted, homes, index):
-        home = locate(homes[name])
-        if home not in shards:
-            try:
-                shards[home] = _from_file(home, stack)
-            except OSError as error:
-                if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG):
-                    raise
-                raise FileFormatError(
-                    f"{printable(index)}: the shard {quoted(home.name)}, which holds tensor "
-                    f"{quoted(name)}, is missing. Download it to {printable(home.parent)}."
-                ) from error
-        if name not in shards[home]:
-            raise FileFormatError(
-                f"{printable(index)}: tensor {quoted(name)} is missing from its shard "
-                f"{quoted(home.name)}. Download the index and the shards of one revision."
-            )
-        found.append(shards[home][name])
-    return found
-
-
-def _weight_map(index: File) -> dict[str, str]:
-    refuse_other_formats(index.read(0, SAMPLE_BYTES))
-    if index.size > MOST_JSON_BYTES:
-        raise FileFormatError(f"the index is too large: {index.size} bytes, above 100 MB.")
-    homes = parse_object(index.read(0, index.size), "index").get("weight_map")
-    if not isinstance(homes, dict):
-        raise FileFormatError(
-            "this JSON has no weight_map, so it is not a *.safetensors.index.json. "
-            "Name that file or its folder."
-        )
-    checked: set[str] = set()
-    for shard in homes.values():
-        if not isinstance(shard, str) or shard not in checked:
-            paths.check_shard(index.path, shard)
-            checked.add(shard)
-    return homes
-
-
-def _as_names(names: Iterable[str] | None) -> list[str] | None:
-    if names is None:
-        return None
-    listed = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
-    if not all(isinstance(name, str) for name in listed):
-        raise InvalidArgumentError(f"names must be tensor names, not {quoted(names)}.")
-    return list(dict.fromkeys(listed))
-
-
-def _select(wanted: list[str] | None, present: Collection[str], path: Path) -> Iterable[str]:
-    for name in wanted or ():
-        if name not in present:
-            nearest = difflib.get_close_matches(name, list(present)[:_MOST_CANDIDATES], n=1)
-            advice = (
-                f"Did you mean {quoted(nearest[0])}?" if nearest else "Load to meta to list all."
-            )
-            raise InvalidArgumentError(f"{printable(path)} has no tensor {quoted(name)}. {advice}")
-    return present if wanted is None else wanted
-
-
-@contextmanager
-def _blaming(path: Path) -> Iterator[None]:
-    """Put the file's name before the cause of a refusal."""
-    try:
-        yield
-    except FileFormatError as error:
-        raise FileFormatError(f"{printable(path)}: {error}") from None
+            self._users += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+                if self._is_closed:
+                    self.close()

@@ -1,4 +1,4 @@
-"""`load`: checks the headers, allocates every tensor, and only then reads.
+"""A load checks the headers and the arguments, allocates every tensor, and only then reads.
 
 So a checkpoint that does not fit fails at once, and meta takes the same blocks as any device.
 """
@@ -6,139 +6,185 @@ So a checkpoint that does not fit fails at once, and meta takes the same blocks 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
-from mmap import ACCESS_READ
-from mmap import mmap as map_file
+from collections.abc import Callable, Iterable, Mapping
+from mmap import mmap as MemoryMap
+from typing import Any
 
 import numpy as np
 
-from storage_core._base import dtypes
+from storage_core._base import dtypes, layout
 from storage_core._base.device import DeviceLike
 from storage_core._base.dtypes import DType, DTypeLike
 from storage_core._base.sizes import format_bytes
 from storage_core._interop.external import alignment_of, wrap_array
-from storage_core._io.checkpoint import Stored, open_checkpoint
-from storage_core._io.header import Entry
-from storage_core._io.paths import PathLike
+from storage_core._io import selecting, targets
+from storage_core._io.formats.entries import Entry
 from storage_core._io.reading import read_all
-from storage_core._io.text import quoted
+from storage_core._io.shards import Shards
+from storage_core._io.sources.base import Source
+from storage_core._io.text import printable, quoted
 from storage_core._memory.allocation import allocate
 from storage_core._memory.devices import get_context
 from storage_core._memory.view import StridedView, packed_view
-from storage_core._runtime.context import DeviceContext
 from storage_core._tensor import Tensor, tensor_of
-from storage_core.errors import InvalidArgumentError, OutOfMemoryError
+from storage_core.errors import FileFormatError, InvalidArgumentError, OutOfMemoryError
+
+# The scales of other tensors' blocks. They are only of use as they are.
+_SCALES = "float8_e8m0fnu"
 
 
-def load(
-    path: PathLike,
-    device: DeviceLike = "cpu",
-    dtype: DTypeLike | None = None,
-    *,
-    names: Iterable[str] | None = None,
-    mmap: bool = False,
-    progress: Callable[[int, int], object] | None = None,
-) -> dict[str, Tensor]:
-    """Read a safetensors checkpoint onto a device. A load that fails frees all that it took.
+class Load:
+    """One call of `load`. Making it checks the arguments that need no file."""
 
-    Args:
-        path: A `.safetensors` file, a `*.safetensors.index.json`, or a folder that holds either.
-        device: Where to. "meta" reads only the headers, and counts the memory that it would take.
-        dtype: What to convert the floating tensors to. The others keep their dtype.
-        names: The tensors to read, or None for all.
-        mmap: Map the files instead of reading them, on cpu only. The tensors are read-only, and
-            the files must not be changed in place while they live.
-        progress: Called on this thread with the bytes of tensor data read so far, and their total.
-    """
-    context, wanted = get_context(device), None if dtype is None else dtypes.resolve(dtype)
-    if mmap and not context.is_host:
-        raise InvalidArgumentError(f"mmap=True needs the device cpu, not {context.device}.")
-    if progress is not None and not callable(progress):
-        raise InvalidArgumentError(f"progress must be a function or None, not {quoted(progress)}.")
-    with open_checkpoint(path, names) as tensors:
-        mapped: list[Stored] = []
-        copied: list[Stored] = []
-        for stored in tensors:
-            (mapped if mmap and _is_mappable(stored.entry, context, wanted) else copied).append(
-                stored
+    def __init__(
+        self,
+        device: DeviceLike,
+        dtype: DTypeLike | None,
+        names: Iterable[str] | None,
+        mmap: bool,
+        progress: Callable[[int, int], object] | None,
+        slices: Mapping[str, Any] | None,
+        into: Mapping[str, Any] | None,
+    ) -> None:
+        self._context = context = get_context(device)
+        self._dtype = None if dtype is None else dtypes.resolve(dtype)
+        if mmap and not context.is_host:
+            raise InvalidArgumentError(f"mmap=True needs the device cpu, not {context.device}.")
+        if progress is not None and not callable(progress):
+            raise InvalidArgumentError(
+                f"progress must be a function or None, not {quoted(progress)}."
             )
-        report = _counter(progress, _bytes_of(tensors))
-        views: dict[str, StridedView] = {}
+        self._mmap, self._progress = bool(mmap), progress
+        self._slices = selecting.as_mapping(slices, "slices")
+        self._into = selecting.as_mapping(into, "into")
+        self._names = selecting.as_names(into if names is None else names)
+        self._done = self._total = 0
+
+    def run(self, shards: Shards) -> dict[str, Tensor]:
+        if self._mmap and not shards.folder.is_local:
+            raise InvalidArgumentError(
+                f"mmap=True needs the path of a local file, which {printable(shards.name)} is not."
+            )
+        names = shards.names() if self._names is None else self._names
+        given = self._import_targets()
+        entries = self._describe(shards, given)
+        self._total = sum([entry.nbytes for entry in entries.values()])
+        mapped = self._map(entries, given) if self._mmap else {}
+        fresh: dict[str, StridedView] = {}
         try:
-            _allocate(views, copied, context, wanted, readonly=bool(mmap))
-            report(0)
-            if context.is_meta:
-                context.count_transfer(sum(view.nbytes for view in views.values()), 0)
-            else:
-                read_all([(stored, views[stored.entry.name]) for stored in copied], context, report)
-            if unread := _bytes_of(tensors if context.is_meta else mapped):
-                report(unread)
-            for file in {file for file, _ in tensors}:
-                file.require_unchanged()
-            views |= _map(mapped)
-            ordered = {entry.name: views[entry.name] for _, entry in tensors}
-            return {name: tensor_of(view, view, False) for name, view in ordered.items()}
+            self._allocate(fresh, entries, given.keys() | mapped.keys())
+            views = fresh | given | mapped
+            self._report(0)
+            jobs = [(entry, views[name]) for name, entry in entries.items() if name not in mapped]
+            read_all(jobs, self._report)
+            if self._done < self._total:  # What is mapped, or is on meta.
+                self._report(self._total - self._done)
+            shards.require_unchanged(entries)
+            return {name: tensor_of(view := views[name], view, False) for name in names}
         except BaseException:
-            for view in views.values():
+            for view in fresh.values():
                 view.allocation.release()
             raise
 
+    def _import_targets(self) -> dict[str, StridedView]:
+        given = {}
+        for name in self._names or () if self._into else ():
+            if name in self._into:
+                with selecting.naming(name):
+                    given[name] = targets.import_target(self._into[name])
+        return given
 
-def _allocate(
-    views: dict[str, StridedView],
-    tensors: list[Stored],
-    context: DeviceContext,
-    wanted: DType | None,
-    *,
-    readonly: bool,
-) -> None:
-    """Add a view for each tensor to `views`, where the caller finds them if this fails."""
-    for _, entry in tensors:
-        dtype, shape = _result_dtype(entry, wanted), entry.shape
+    def _describe(self, shards: Shards, given: dict[str, StridedView]) -> dict[str, Entry]:
+        """Return the elements to read for each name, and fit the `given` views to them."""
+        absent = [name for name in self._names or () if not shards.has(name)]
+        for name in (*absent, *self._slices):
+            if name not in given and not shards.has(name):
+                raise selecting.no_such_tensor(shards, name)
+        names = shards.names() if self._names is None else filter(shards.has, self._names)
+        entries = {name: shards.entry(name) for name in names}
+        for name, entry in entries.items():
+            if entry.encoding is not None or name in self._slices or name in given:
+                entries[name] = self._refine(name, entry, given)
+        if given:
+            writers = targets.last_writers({n: v for n, v in given.items() if n in entries})
+            for name, view in given.items():
+                writer = writers.get(targets.place_of(view)) if view.nbytes else None
+                if writer is None and name in absent:
+                    raise selecting.no_such_tensor(shards, name)
+                if writer not in (None, name):
+                    entries.pop(name, None)
+        return entries
+
+    def _refine(self, name: str, entry: Entry, given: dict[str, StridedView]) -> Entry:
+        encoding, target = entry.encoding, given.get(name)
+        if encoding is not None and encoding.problem is not None:
+            raise FileFormatError(
+                f"{printable(entry.source.name)}: tensor {quoted(name)} {encoding.problem} "
+                "Leave it out with names=."
+            )
+        with selecting.naming(name):
+            if name in self._slices:
+                entry = selecting.sliced(entry, self._slices[name])
+            if encoding is not None:
+                wanted = self._dtype if target is None else target.dtype
+                context = self._context if target is None else target.allocation.context
+                if encoding.decoder is None or wanted is None or not dtypes.is_floating(wanted):
+                    entry = selecting.as_bytes(entry)
+                elif not context.is_meta:
+                    encoding.decoder()
+            if target is not None:
+                given[name] = targets.fitted(target, self._into[name], entry)
+        return entry
+
+    def _map(
+        self, entries: dict[str, Entry], given: dict[str, StridedView]
+    ) -> dict[str, StridedView]:
+        """Return views of the files for the tensors that lie there just as they are wanted."""
+        maps: dict[Source, tuple[MemoryMap, int] | None] = {}
+        views = {}
+        for name, entry in entries.items():
+            source, start, nbytes, dtype, shape, _, strides, fixes, _ = entry
+            if dtype is None or self._result_dtype(entry) is not dtype or name in given:
+                continue
+            is_packed = strides is None or layout.simplify(shape, strides)[1] in ((), (1,))
+            if not nbytes or fixes or not is_packed:
+                continue
+            if source not in maps:
+                maps[source] = source.mapping()
+            found = maps[source]
+            if found is not None and (found[1] + start) % alignment_of(dtype, self._context) == 0:
+                views[name] = wrap_array(np.ndarray(shape, dtype, found[0], found[1] + start))[0]
+        return views
+
+    def _allocate(
+        self, views: dict[str, StridedView], entries: dict[str, Entry], placed: set[str]
+    ) -> None:
+        """Add a view for each other tensor to `views`, where the caller finds it if this fails."""
+        if placed:
+            entries = {name: entry for name, entry in entries.items() if name not in placed}
+        context, readonly, converts = self._context, self._mmap, self._dtype is not None
         try:
-            allocation = allocate(context, _result_bytes(entry, wanted))
+            for name, entry in entries.items():
+                dtype: Any = self._result_dtype(entry) if converts else entry.dtype
+                count = math.prod(entry.shape)
+                allocation = allocate(context, count * dtype.itemsize)
+                views[name] = packed_view(allocation, 0, count, dtype, entry.shape, readonly)
         except OutOfMemoryError as error:
-            needed = format_bytes(sum(_result_bytes(other, wanted) for _, other in tensors))
+            sizes = (math.prod(e.shape) * self._result_dtype(e).itemsize for e in entries.values())
             raise OutOfMemoryError(
-                f"The checkpoint's {needed} do not fit. At tensor {quoted(entry.name)}, {error}"
+                f"The checkpoint's {format_bytes(sum(sizes))} do not fit. "
+                f"At tensor {quoted(name)}, {error}"
             ) from error.__cause__
-        views[entry.name] = packed_view(allocation, 0, math.prod(shape), dtype, shape, readonly)
 
+    def _result_dtype(self, entry: Entry) -> DType:
+        stored, wanted = entry.dtype, self._dtype
+        if stored is None:
+            assert wanted is not None
+            return wanted
+        converts = dtypes.is_floating(stored) and dtypes.name_of(stored) != _SCALES
+        return wanted if wanted is not None and converts else stored
 
-def _map(tensors: list[Stored]) -> dict[str, StridedView]:
-    files = {file for file, _ in tensors}
-    maps = {file: map_file(file.descriptor, file.size, access=ACCESS_READ) for file in files}
-    return {
-        name: wrap_array(np.ndarray(shape, dtype, maps[file], start))[0]
-        for file, (name, dtype, shape, start, _) in tensors
-    }
-
-
-def _is_mappable(entry: Entry, context: DeviceContext, wanted: DType | None) -> bool:
-    is_aligned = entry.start % alignment_of(entry.dtype, context) == 0
-    return is_aligned and entry.nbytes > 0 and _result_dtype(entry, wanted) is entry.dtype
-
-
-def _result_dtype(entry: Entry, wanted: DType | None) -> DType:
-    return wanted if wanted is not None and dtypes.is_floating(entry.dtype) else entry.dtype
-
-
-def _result_bytes(entry: Entry, wanted: DType | None) -> int:
-    return math.prod(entry.shape) * _result_dtype(entry, wanted).itemsize
-
-
-def _bytes_of(tensors: list[Stored]) -> int:
-    return sum(entry.nbytes for _, entry in tensors)
-
-
-def _counter(progress: Callable[[int, int], object] | None, total: int) -> Callable[[int], None]:
-    """Return a function that adds up bytes, and tells `progress` each new sum."""
-    done = 0
-
-    def report(nbytes: int) -> None:
-        nonlocal done
-        done += nbytes
-        if progress is not None:
-            progress(done, total)
-
-    return report
+    def _report(self, nbytes: int) -> None:
+        self._done += nbytes
+        if self._progress is not None:
+            self._progress(self._done, self._total)

@@ -8,130 +8,185 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass, field
-from typing import NamedTuple
 
+import numpy as np
+
+from storage_core._base import layout
 from storage_core._base.dtypes import DType
-from storage_core._base.sizes import ALIGNMENT, aligned
-from storage_core._copy.conversion import convert, convert_beyond_link
+from storage_core._base.sizes import aligned
+from storage_core._copy.conversion import convert_beyond_link
 from storage_core._copy.operations import copy
 from storage_core._copy.routes import FROM_STAGING
-from storage_core._io import workers
-from storage_core._io.checkpoint import File, Stored
+from storage_core._interop.external import wrap_array
+from storage_core._io import chunks, workers
+from storage_core._io.chunks import Chunk, Job, Part
+from storage_core._io.sources.base import Source
 from storage_core._memory import ordering, staging
+from storage_core._memory.access import Access
+from storage_core._memory.devices import host_context
 from storage_core._memory.staging import CHUNK_BYTES, MOST_CHUNKS
-from storage_core._memory.view import StridedView
+from storage_core._memory.view import BYTE, StridedView, packed_view
 from storage_core._runtime.context import DeviceContext
 from storage_core._runtime.streams import StreamState
 
-# One system call reads a chunk, and takes a limited number of buffers.
-_MOST_PARTS = 256
+# Starting a thread takes about as long as reading this much.
+_BYTES_PER_THREAD = 2**20
 
 
-class _Part(NamedTuple):
-    """Elements of one tensor: `nbytes` of `stored` in the file, which become `target`."""
+def read_all(jobs: list[Job], report: Callable[[int], None]) -> None:
+    """Fill the views, and `report` each number of bytes that has been read."""
+    streams: dict[DeviceContext, StreamState | None] = {}
+    planned: list[Job] = []
+    transposed: list[Job] = []
+    nbytes, is_guarded = 0, False
+    for job in jobs:
+        entry, target = job
+        allocation = target.allocation
+        context = allocation.context
+        if context.is_meta:
+            context.count_transfer(target.nbytes, 0)
+        elif entry.nbytes:
+            if context not in streams:
+                streams[context] = context.current_stream()
+            is_whole = not context.is_host and _is_large_and_transposed(job)
+            (transposed if is_whole else planned).append(job)
+            nbytes += entry.nbytes
+            is_guarded = is_guarded or bool(allocation.guards)
 
-    target: StridedView
-    stored: DType
-    nbytes: int
+    def work(task: list[Chunk]) -> Iterator[int]:
+        with task[0].source.reader() as source:
+            for chunk in task:
+                yield _read(chunk, source, streams[chunk.context])
 
-
-@dataclass
-class _Chunk:
-    """Parts that follow each other in a file. With their conversions they fill `room` bytes."""
-
-    file: File
-    start: int
-    nbytes: int = 0
-    room: int = 0
-    parts: list[_Part] = field(default_factory=list)
-
-
-def read_all(
-    tensors: list[tuple[Stored, StridedView]], context: DeviceContext, report: Callable[[int], None]
-) -> None:
-    """Fill new regions on `context`, and `report` each number of bytes that has been read."""
-    stream = context.current_stream()
-    if context.is_host:
-        # A reused block may still be the end of a copy on some device's stream.
-        _await(tensors)
-    chunks = _chunks(tensors)
-    threads = min(workers.usable_cores(), MOST_CHUNKS)
-    workers.share(chunks, lambda chunk: _read(chunk, context, stream), report, threads)
-    _await(tensors)
-
-
-def _await(tensors: list[tuple[Stored, StridedView]]) -> None:
-    for _, view in tensors:
-        ordering.wait_for(None, view, view.allocation.context.is_host, False)
+    tasks = chunks.plan(planned)
+    # A guard on a target may be this thread's, and then no other thread could write there.
+    threads = 1 if is_guarded or len(tasks) < 2 else _threads(tasks, nbytes)
+    workers.share(tasks, work, report, threads)
+    for job in transposed:
+        _read_whole(job, report)
+    for _, target in planned if any(streams.values()) else ():
+        ordering.wait_for(None, target, False, False)
 
 
-def _chunks(tensors: list[tuple[Stored, StridedView]]) -> list[_Chunk]:
-    chunks: list[_Chunk] = []
-    in_file_order = sorted(tensors, key=lambda pair: (pair[0].file.descriptor, pair[0].entry.start))
-    for (file, entry), view in in_file_order:
-        position = entry.start
-        for part, room in _parts(view, entry.dtype):
-            last = chunks[-1] if chunks else None
-            if (
-                last is None
-                or (last.file, last.start + last.nbytes) != (file, position)
-                or last.room + room > CHUNK_BYTES
-                or len(last.parts) == _MOST_PARTS
-            ):
-                chunks.append(last := _Chunk(file, position))
-            last.parts.append(part)
-            last.nbytes += part.nbytes
-            last.room += room
-            position += part.nbytes
-    return chunks
+def _threads(tasks: list[list[Chunk]], nbytes: int) -> int:
+    source = tasks[0][0].source
+    if source.is_remote:  # Its threads wait for a server, not for a core.
+        return min(workers.thread_limit(source.threads), source.threads)
+    return min(workers.usable_cores(), MOST_CHUNKS, source.threads, 1 + nbytes // _BYTES_PER_THREAD)
 
 
-def _parts(view: StridedView, stored: DType) -> Iterator[tuple[_Part, int]]:
-    """Cut a tensor into parts that fit a staging buffer, each with the room that it needs."""
-    allocation, dtype, size = view.allocation, view.dtype, view.size
-    staged = 0 if dtype is stored or allocation.context.is_host else dtype.itemsize
-    step = CHUNK_BYTES // (stored.itemsize + staged) // ALIGNMENT * ALIGNMENT
-    for first in range(0, size, step):
-        count = min(step, size - first)
-        target = view.part(first * dtype.itemsize, count * dtype.itemsize, dtype)
-        part = _Part(target, stored, count * stored.itemsize)
-        yield part, aligned(part.nbytes) + aligned(count * staged)
+def _is_large_and_transposed(job: Job) -> bool:
+    """Say whether each chunk of the file would be scattered all over the target."""
+    entry, target = job
+    if entry.strides is None or max(entry.nbytes, target.nbytes) <= CHUNK_BYTES // 4:
+        return False
+    steps = layout.simplify_pair(entry.shape, entry.strides, target.strides)[4]
+    return list(map(abs, steps)) != sorted(map(abs, steps), reverse=True)
 
 
-def _read(chunk: _Chunk, context: DeviceContext, stream: StreamState | None) -> int:
-    if context.is_host and all(part.target.dtype is part.stored for part in chunk.parts):
-        chunk.file.read_into([part.target.memory() for part in chunk.parts], chunk.start)
-        return chunk.nbytes
+def _read_whole(job: Job, report: Callable[[int], None]) -> None:
+    """Put a tensor in order on the host, since not every device can scatter quickly."""
+    entry, target = job
+    with staging.scratch(host_context(), target.nbytes) as scratch:
+        whole = packed_view(scratch.allocation, 0, target.size, target.dtype, entry.shape, False)
+        read_all([(entry, whole)], report)
+        copy(target, whole)
+
+
+def _read(chunk: Chunk, source: Source, stream: StreamState | None) -> int:
+    # The guards come before the staging buffer, which another holder of them may be waiting for.
+    access = Access((), tuple([part[3] for part in chunk.parts]))
+    try:
+        if chunk.context.is_host:
+            access.begin_direct(None)
+        else:
+            access.begin()
+        if chunk.room:
+            _read_staged(chunk, source, stream)
+        else:
+            _fill(source, chunk.parts, [view.memory() for view in access.writes])
+        access.end()
+    except BaseException:
+        access.end()
+        raise
+    return chunk.nbytes
+
+
+def _fill(source: Source, parts: list[Part], buffers: list[memoryview]) -> None:
+    """Read the bytes of each part into its buffer."""
+    _, start, _, _, runs = parts[0]
+    if runs is not None:
+        for number, offset in enumerate(runs.offsets):
+            first = number * runs.nbytes
+            source.read_into([buffers[0][first : first + runs.nbytes]], start + offset)
+        return
+    if parts[-1][1] + parts[-1][2] - start > sum(map(len, buffers)):
+        unwanted = memoryview(bytearray(chunks.small_gap(source)))
+        wanted, buffers, end = buffers, [], start
+        for (_, position, nbytes, _, _), buffer in zip(parts, wanted, strict=True):
+            buffers += [unwanted[: position - end], buffer] if position > end else [buffer]
+            end = position + nbytes
+    source.read_into(buffers, start)
+
+
+def _read_staged(chunk: Chunk, source: Source, stream: StreamState | None) -> None:
+    context, used = chunk.context, 0
+
+    def take(nbytes: int, dtype: DType | None) -> StridedView:
+        nonlocal used
+        view, used = buffer.part(used, nbytes, dtype or BYTE), used + aligned(nbytes)
+        return view
+
+    def place_for(part: Part) -> StridedView:
+        entry, _, nbytes, target, runs = part
+        if runs is not None:
+            return take(len(runs.offsets) * runs.nbytes, entry.dtype)
+        return target if chunks.is_direct(entry, target) else take(nbytes, entry.dtype)
+
     with ExitStack() as stack:
         if stream is not None:
             # Streams are entered by thread, and this work belongs on the caller's.
             context.entered.streams.append(stream)
             stack.callback(context.entered.streams.pop)
-        _read_through(stack.enter_context(staging.host_buffer(context, chunk.room)), chunk, context)
-    return chunk.nbytes
-
-
-def _read_through(buffer: StridedView, chunk: _Chunk, context: DeviceContext) -> None:
-    used = 0
-
-    def take(nbytes: int, dtype: DType) -> StridedView:
-        nonlocal used
-        view, used = buffer.part(used, nbytes, dtype), used + aligned(nbytes)
-        return view
-
-    arrivals = [
-        target if context.is_host and target.dtype is stored else take(nbytes, stored)
-        for target, stored, nbytes in chunk.parts
-    ]
-    chunk.file.read_into([view.memory() for view in arrivals], chunk.start)
-    for (target, stored, _), arrived in zip(chunk.parts, arrivals, strict=True):
-        ready = arrived
-        if target.dtype is not stored:
-            if convert_beyond_link(target, arrived, FROM_STAGING):
+        buffer = stack.enter_context(staging.host_buffer(context, chunk.room))
+        arrivals = [place_for(part) for part in chunk.parts]
+        _fill(source, chunk.parts, [view.memory() for view in arrivals])
+        for part, arrived in zip(chunk.parts, arrivals, strict=True):
+            target = part[3]
+            if arrived is target:
                 continue
-            # Converting straight to a device would wait for a second buffer while holding this one.
-            ready = target if context.is_host else take(target.nbytes, target.dtype)
-            convert(ready, arrived)
-        if not context.is_host:
-            copy(target, ready, FROM_STAGING)
+            values = _values(part, arrived)
+            is_packed = values is arrived and target.is_contiguous
+            if is_packed and convert_beyond_link(target, values, FROM_STAGING):
+                continue
+            if not (context.is_host or (is_packed and target.dtype is values.dtype)):
+                # Straight to a device, `copy` might wait for a second buffer while we hold this.
+                target, values = _in_order_of(target, values)
+                ready = take(target.nbytes, target.dtype)
+                copy(ready, values)
+                values = ready
+            copy(target, values, FROM_STAGING)
+
+
+def _values(part: Part, arrived: StridedView) -> StridedView:
+    """Return the elements of a part in the order of its target, from the bytes that were read."""
+    entry, _, _, _, runs = part
+    if entry.encoding is None:
+        for fix in entry.fixes:
+            fix(arrived.borrowed_array(arrived.dtype))
+        return arrived if runs is None else arrived.at(0, runs.shape, runs.strides)
+    assert entry.encoding.decoder is not None
+    if runs is not None:
+        unit = entry.encoding.nbytes
+        arrived = arrived.at(0, (*runs.shape, unit), (*(s * unit for s in runs.strides), 1))
+    blocks = np.ravel(arrived.borrowed_array(BYTE))
+    return wrap_array(entry.encoding.decoder()(blocks))[0]
+
+
+def _in_order_of(target: StridedView, values: StridedView) -> tuple[StridedView, StridedView]:
+    """Describe a copy so that it steps forwards through the target, which may then be packed."""
+    strides = values.strides if values.shape == target.shape else layout.c_strides(target.shape)
+    shape, first, steps, offset, strides = layout.simplify_pair(
+        target.shape, target.strides, strides
+    )
+    return target.at(first, shape, steps), values.at(offset, shape, strides)

@@ -9,8 +9,9 @@ from typing import BinaryIO
 from storage_core._base import dtypes
 from storage_core._copy.operations import copy
 from storage_core._interop.data import import_data, release_on_error
-from storage_core._io import header, paths
 from storage_core._io.atomic import replacing
+from storage_core._io.formats import safetensors
+from storage_core._io.sources.local import PathLike, as_path
 from storage_core._io.text import is_text, printable, quoted
 from storage_core._memory import ordering, staging
 from storage_core._memory.access import while_reading
@@ -20,7 +21,7 @@ from storage_core.errors import InvalidArgumentError, StorageError, UnsupportedD
 
 @release_on_error
 def save(
-    path: paths.PathLike,
+    path: PathLike,
     tensors: Mapping[str, object],
     *,
     metadata: Mapping[str, str] | None = None,
@@ -32,10 +33,10 @@ def save(
         tensors: Any data by name, on any device and with any strides.
         metadata: Strings to keep in the header.
     """
-    location = paths.as_path(path)
-    if os.fsdecode(path).endswith(os.sep):
+    location = as_path(path)
+    if os.fsdecode(path).endswith((os.sep, "/")):
         raise InvalidArgumentError(f"{printable(location)}/ is a folder. Add the file's name.")
-    if paths.is_index(location):
+    if location.suffix.lower() == ".json":
         raise InvalidArgumentError(
             f"save writes one safetensors file, and {printable(location)} would be taken for an "
             "index. End the name with .safetensors."
@@ -44,15 +45,16 @@ def save(
         raise InvalidArgumentError(
             f"tensors must be a dict of names and data, not a {type(tensors).__name__}."
         )
-    if metadata is not None and not header.is_metadata(metadata):
+    if metadata is not None and not safetensors.is_metadata(metadata):
         raise InvalidArgumentError(f"metadata must map strings to strings, not {quoted(metadata)}.")
     views = {name: _view_of(name, data) for name, data in tensors.items()}
-    entries = _lay_out(views)
-    prefix = header.encode((entries[name] for name in views), metadata)
+    starts = _lay_out(views)
+    listing = ((name, view.dtype, view.shape, starts[name]) for name, view in views.items())
+    prefix = safetensors.encode(listing, metadata)
     with replacing(location) as file:
         file.write(prefix)
-        for name, entry in entries.items():
-            if entry.nbytes:
+        for name in starts:
+            if views[name].nbytes:
                 # One guard over all the chunks keeps another thread from writing between two.
                 while_reading(views[name], _write, file, views[name])
 
@@ -60,12 +62,12 @@ def save(
 def _view_of(name: str, data: object) -> StridedView:
     if not is_text(name):
         raise InvalidArgumentError(f"A tensor's name must be Unicode text, not {quoted(name)}.")
-    if name == header.METADATA:
+    if name == safetensors.METADATA:
         raise InvalidArgumentError(f"The format reserves the name {name}. Rename that tensor.")
     try:
         view = import_data(data)[0]
         view.require_values()
-        if dtypes.name_of(view.dtype) not in header.CODES:
+        if dtypes.name_of(view.dtype) not in safetensors.CODES:
             raise UnsupportedDTypeError(
                 f"safetensors has no {view.dtype}. Convert it to complex64 or view it as float64."
             )
@@ -75,13 +77,13 @@ def _view_of(name: str, data: object) -> StridedView:
     return view
 
 
-def _lay_out(views: dict[str, StridedView]) -> dict[str, header.Entry]:
+def _lay_out(views: dict[str, StridedView]) -> dict[str, int]:
     """Place the widest elements first, which aligns every tensor without a gap."""
-    entries, start = {}, 0
+    starts, start = {}, 0
     for name, view in sorted(views.items(), key=lambda item: -item[1].dtype.itemsize):
-        entries[name] = header.Entry(name, view.dtype, view.shape, start, view.nbytes)
+        starts[name] = start
         start += view.nbytes
-    return entries
+    return starts
 
 
 def _write(file: BinaryIO, view: StridedView) -> None:

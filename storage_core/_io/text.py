@@ -25,7 +25,7 @@ _MOST_VALUES = 500_000
 _BYTES_PER_VALUE = 64
 _SCAN_BYTES = 1 << 18
 
-_IS_MARK = bytes(byte in b'"[]{},' for byte in range(256))
+_IS_MARK = bytes(byte in b'"[]{},:' for byte in range(256))
 _STEPS = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)])
 _OBJECT = re.compile(rb"(\xef\xbb\xbf)?\s*\{")
 
@@ -49,20 +49,22 @@ def is_text(value: object) -> bool:
 
 
 class _Part(NamedTuple):
-    """Whole members of the outermost object, and about how many values they hold."""
+    """Whole members of the outermost object, about how many values they hold, and how many keys."""
 
     start: int
     end: int
     values: int
+    keys: int
 
 
 def parse_object(raw: bytes, what: str) -> dict[str, Any]:
     """Parse the JSON object that a file holds as its `what`, all at once."""
-    return _parse(raw, _Part(0, len(raw), sum(part.values for part in _split(raw, what))), what)
+    _, _, values, keys = map(sum, zip(*_split(raw, what), strict=True))
+    return _parse(raw, _Part(0, len(raw), values, keys), what)
 
 
-def parse_members(raw: bytes, what: str, divisible: str) -> Iterator[tuple[str, Any]]:
-    """Yield the keys and values of a JSON object, with only a part of them in memory at a time.
+def parse_members(raw: bytes, what: str, divisible: str) -> Iterator[dict[str, Any]]:
+    """Yield a JSON object in parts, so that only one of them need be in memory at a time.
 
     If the object under the key `divisible` is very large, it comes as several smaller ones.
     """
@@ -76,9 +78,9 @@ def parse_members(raw: bytes, what: str, divisible: str) -> Iterator[tuple[str, 
         seen.update(members)
         if large:
             inner = raw[large.end() : part.end].removesuffix(b"}" if part.end == len(raw) else b"")
-            yield from ((divisible, _parse(inner, piece, what)) for piece in _split(inner, what))
+            yield from ({divisible: _parse(inner, piece, what)} for piece in _split(inner, what))
         else:
-            yield from members.items()
+            yield members
         del members
 
 
@@ -87,7 +89,7 @@ def _split(raw: bytes, what: str) -> list[_Part]:
     plain = raw.replace(b"\\\\", b"..").replace(b'\\"', b"..")
     may_cut = len(raw) > _SCAN_BYTES and _OBJECT.match(raw)
     parts = []
-    start = quotes = depth = values = values_at_start = 0
+    start = quotes = depth = values = values_at_start = keys = keys_at_start = 0
     for offset in range(0, len(plain), _SCAN_BYTES):
         chunk = plain[offset : offset + _SCAN_BYTES]
         places = np.flatnonzero(np.frombuffer(chunk.translate(_IS_MARK), bool))
@@ -98,20 +100,21 @@ def _split(raw: bytes, what: str) -> list[_Part]:
         marks[quotes_so_far & 1 == 1] = 0  # These are inside strings.
         steps, commas = _STEPS[marks], marks == ord(",")
         depths, counts = depth + np.cumsum(steps), values + np.cumsum(commas | (steps > 0))
+        colons = keys + np.cumsum(marks == ord(":"))
         # The JSON parser recurses, and overflows the C stack under a raised recursion limit.
         if depths.max() > _DEEPEST:
             raise FileFormatError(f"the {what} is nested more than {_DEEPEST} levels deep.")
         if may_cut and (cuts := np.flatnonzero(commas & (depths == 1))).size:
             for cut in sorted({cuts[0], cuts[-1]}):
-                end, count = offset + int(places[cut]), int(counts[cut])
-                parts.append(_Part(start, end, count - values_at_start))
-                start, values_at_start = end + 1, count
-        quotes, depth, values = int(quotes_so_far[-1]), int(depths[-1]), int(counts[-1])
-    return [*parts, _Part(start, len(raw), values - values_at_start)]
+                end, count, keys = offset + int(places[cut]), int(counts[cut]), int(colons[cut])
+                parts.append(_Part(start, end, count - values_at_start, keys - keys_at_start))
+                start, values_at_start, keys_at_start = end + 1, count, keys
+        quotes, depth, values, keys = (int(x[-1]) for x in (quotes_so_far, depths, counts, colons))
+    return [*parts, _Part(start, len(raw), values - values_at_start, keys - keys_at_start)]
 
 
 def _parse(raw: bytes, part: _Part, what: str) -> dict[str, Any]:
-    start, end, values = part
+    start, end, values, keys = part
     if values > (most := max(_MOST_VALUES, len(raw) // _BYTES_PER_VALUE)):
         raise FileFormatError(
             f"the {what} has too many JSON values in one place: {values}, above {most}. "
@@ -120,7 +123,11 @@ def _parse(raw: bytes, part: _Part, what: str) -> dict[str, Any]:
     before, after = b"{" if start else b"", b"}" if end < len(raw) else b""
     try:
         text = b"".join((before, memoryview(raw)[start:end], after)).decode("utf-8-sig")
-        value = json.loads(text, object_pairs_hook=_without_repeats)
+        value = json.loads(text)
+        # Looking for a repeated key doubles the time, so do it only if a key may have been lost.
+        if isinstance(value, dict) and _keys_in_two_levels(value) != keys:
+            del value
+            value = json.loads(text, object_pairs_hook=_without_repeats)
     except FileFormatError:
         raise
     except ValueError as error:
@@ -131,6 +138,10 @@ def _parse(raw: bytes, part: _Part, what: str) -> dict[str, Any]:
     if not value and (before or after):
         raise FileFormatError(f"the {what} is not valid JSON: it has a stray comma.")
     return value
+
+
+def _keys_in_two_levels(value: dict[str, Any]) -> int:
+    return len(value) + sum([len(inner) for inner in value.values() if type(inner) is dict])
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Compares loaded tensors with their files, by another route than the one that loaded them."""
+"""Compares loaded tensors with their files: NumPy converts, and little is on the host at a time."""
 
 from __future__ import annotations
 
@@ -6,37 +6,46 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from storage_core._base import layout
 from storage_core._base.dtypes import NDArray
-from storage_core._io.checkpoint import Stored, open_checkpoint
-from storage_core._io.paths import PathLike
+from storage_core._io.checkpoint import Checkpoint
 from storage_core._tensor import Tensor
 
-_CHUNK_ELEMENTS = 1 << 20
+_CHUNK_ELEMENTS = 1 << 22
 
 
-def differences(path: PathLike, tensors: Mapping[str, Tensor]) -> Iterator[str]:
-    """Yield the name of each tensor that is not what NumPy makes of the checkpoint's bytes."""
-    with open_checkpoint(path, tensors) as found:
-        for stored in found:
-            if not _matches(tensors[stored.entry.name], stored):
-                yield stored.entry.name
+def differences(file: Checkpoint, tensors: Mapping[str, Tensor]) -> Iterator[str]:
+    """Yield the name of each tensor that is not what NumPy makes of a second read of the file."""
+    for name, tensor in tensors.items():
+        if not _matches(file, name, tensor):
+            yield name
 
 
-def _matches(tensor: Tensor, stored: Stored) -> bool:
-    file, entry = stored
-    if tensor.shape != entry.shape:
-        return False
-    flat = tensor.reshape(tensor.size)
-    for first in range(0, tensor.size, _CHUNK_ELEMENTS):
-        got = flat[first : first + _CHUNK_ELEMENTS].to_numpy()
-        expected = np.empty(len(got), entry.dtype)
-        file.read_into([expected.view(np.uint8).data], entry.start + first * entry.dtype.itemsize)
-        if not _agree(got, expected):
+def _matches(file: Checkpoint, name: str, tensor: Tensor) -> bool:
+    info = file[name]
+    is_decoded = info.encoding is not None and tensor.dtype != np.uint8
+    if info.encoding is None:
+        keys = [_key(*piece) for piece in layout.pieces(info.shape, _CHUNK_ELEMENTS)]
+    elif tensor.ndim == len(info.shape) > 1:  # The rows of an encoded tensor cannot be cut.
+        rows = max(_CHUNK_ELEMENTS // max(info.shape[-1], 1), 1)
+        keys = [_key(*piece) for piece in layout.pieces(info.shape[:-1], rows)]
+    else:
+        keys = [()]
+    for key in keys:
+        slices = {name: key} if key else None
+        stored = file.load("cpu", "float32" if is_decoded else None, names=name, slices=slices)
+        if not _agree(tensor[key].to_numpy(), stored[name].numpy()):
             return False
     return True
 
 
+def _key(index: layout.Axes, lengths: layout.Axes) -> tuple[slice, ...]:
+    return tuple(slice(first, first + n) for first, n in zip(index, lengths, strict=True))
+
+
 def _agree(got: NDArray, stored: NDArray) -> bool:
+    if got.shape != stored.shape:
+        return False
     if got.dtype == stored.dtype:
         return got.tobytes() == stored.tobytes()
     with np.errstate(all="ignore"):

@@ -10,43 +10,53 @@ from contextlib import suppress
 from typing import TypeVar
 
 T = TypeVar("T")
+R = TypeVar("R")
+
+
+def thread_limit(default: int) -> int:
+    """Return how many threads may work at once. The cpu plugin reads the same variable."""
+    setting = os.environ.get("STORAGE_CORE_NUM_THREADS", "").strip()
+    return int(setting) if setting.isdecimal() and int(setting) else default
 
 
 def usable_cores() -> int:
-    """Return how many threads may work at once. The cpu plugin reads the same variable."""
-    setting = os.environ.get("STORAGE_CORE_NUM_THREADS", "").strip()
-    if setting.isdecimal() and int(setting):
-        return int(setting)
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    has_affinity = hasattr(os, "sched_getaffinity")
+    return thread_limit(len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1)
 
 
 def share(
-    jobs: Iterable[T], work: Callable[[T], int], report: Callable[[int], None], threads: int
+    jobs: Iterable[T],
+    work: Callable[[T], Iterable[R]],
+    report: Callable[[R], object],
+    threads: int,
 ) -> None:
     """Start the jobs in order, and stop at the first error, which is raised here.
 
-    `report` gets each result of `work`, always on the calling thread. Once this returns or
-    raises, even for Ctrl-C, no job is running, so the caller may free what they were writing.
+    `work` gives a result for each step of a job, which can be stopped between two. `report` gets
+    the results, always on the calling thread. Once this returns or raises, even for Ctrl-C, no job
+    is running, so the caller may free what they were writing.
     """
-    waiting, results = deque(jobs), deque[int]()
+    waiting, results = deque(jobs), deque[R]()
     errors: list[BaseException] = []
 
-    def work_on_one() -> bool:
-        try:
-            job = waiting.popleft()
-        except IndexError:
-            return False
-        results.append(work(job))
-        return True
+    def work_on_all(after_step: Callable[[], None]) -> None:
+        while not errors:
+            try:
+                job = waiting.popleft()
+            except IndexError:
+                return
+            for result in work(job):
+                results.append(result)
+                after_step()
+                if errors:
+                    return
 
     def assist(busy: threading.Lock) -> None:
         with busy:
             try:
-                while work_on_one():
-                    pass
+                work_on_all(lambda: None)
             except BaseException as error:
                 errors.append(error)
-                waiting.clear()
 
     def report_all() -> None:
         while results:
@@ -61,12 +71,12 @@ def share(
                 thread = threading.Thread(target=assist, args=(lock,), name="storage-core-load")
                 thread.start()
                 started.append(thread)
-        while work_on_one():
-            report_all()
+        work_on_all(report_all)
+    except BaseException as error:
+        errors.insert(0, error)
     finally:
         while locks:
             try:
-                waiting.clear()
                 with locks[-1]:
                     locks.pop()
             except BaseException as interruption:

@@ -13,7 +13,8 @@ import pytest
 import storage_core as sc
 from storage_core import _cli as cli
 from storage_core._io import reading
-from tests.support.parts import MINILM, need_checkpoint, need_device
+from tests.io.writers import write_gguf
+from tests.support.parts import MINILM, need_checkpoint, need_device, need_module
 
 
 class Terminal(io.StringIO):
@@ -47,6 +48,23 @@ def test_tensors_memory_and_speed_are_printed(load, path):
     assert re.fullmatch(r"3 tensors in 6 MiB \(6291520 bytes\) on cpu\. .* [\d.]+ GB/s\.", summary)
 
 
+@pytest.mark.parametrize(
+    ("options", "loaded"), [([], "uint8"), (["--dtype", "float16"], "float16")]
+)
+def test_a_variant_is_chosen_and_its_format_and_encodings_are_printed(load, path, options, loaded):
+    gguf = need_module("gguf")
+    blocks = gguf.quantize(np.ones((2, 64), np.float32), gguf.GGMLQuantizationType.Q8_0)
+    write_gguf(path.with_name("model.Q8_0.gguf"), {"w": (blocks, "Q8_0")})
+    status, output, _ = load(path.parent, "--variant", "Q8_0", "--verify", *options)
+    assert status == 0
+    assert re.match(rf"w  {loaded} .* from Q8_0 \[2, 64\]\n1 tensor .* Format: gguf\.", output)
+
+
+def test_a_repository_of_the_hub_is_a_source(load):
+    need_checkpoint(MINILM)
+    assert "Dry run: 104 tensors" in load(f"hf://{MINILM}", "--device", "meta")[1]
+
+
 def test_a_dry_run_prints_the_memory_of_the_real_load(load):
     folder = os.path.dirname(need_checkpoint(MINILM))
     dry, real = (load(folder, "--device", d, "--dtype", "float16")[1] for d in ("meta", "cpu"))
@@ -66,11 +84,12 @@ def test_verify_passes_a_right_load(load, path, device, dtype):
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_verify_finds_one_wrong_element(load, path, monkeypatch, dtype):
     def faulty(*arguments, **options):
-        tensors = sc.load(*arguments, **options)
+        monkeypatch.undo()
+        tensors = sc.Checkpoint.load(*arguments, **options)
         tensors["weights"].storage[-1:].fill(2)
         return tensors
 
-    monkeypatch.setattr(cli.load, "load", faulty)
+    monkeypatch.setattr(sc.Checkpoint, "load", faulty)
     status, output, errors = load(path, "--dtype", dtype, "--verify")
     assert status == 1
     assert "Verified" not in output

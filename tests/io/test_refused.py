@@ -1,5 +1,6 @@
 """A bad file gets an error that names it and the cause, before anything is allocated."""
 
+import gzip
 import io
 import json
 import os
@@ -24,7 +25,7 @@ ONE = {"w": np.ones(2)}
 def zipped():
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
-        archive.writestr("archive/data.pkl", pickle.dumps({}))
+        archive.writestr("archive/notes.txt", "hello")
     return buffer.getvalue()
 
 
@@ -41,10 +42,14 @@ BAD = {
     "html": (HTML, "HTML page"),
     "html with a bom": (b"\xef\xbb\xbf<HTML>", "HTML page"),
     "server's reply": (b"Entry not found", "text.*'Entry not found'"),
-    "torch zip": (zipped(), "PyTorch pickle"),
-    "old pickle": (pickle.dumps(0x1950A86A20F9469CFC6C, 2), "PyTorch or Python pickle"),
+    "another zip": (zipped(), "neither torch's nor NumPy's.*notes.txt"),
+    "old pickle": (pickle.dumps(0x1950A86A20F9469CFC6C, 2), "truncated"),
     "new pickle": (pickle.dumps({}, 5), "pickle"),
-    "gguf": (b"GGUF\3\0\0\0" + bytes(40), "GGUF"),
+    "gguf": (b"GGUF\1\0\0\0" + bytes(40), "GGUF version 1"),
+    "ggml": (b"tjgg\3\0\0\0" + bytes(40), "GGML"),
+    "hdf5": (b"\x89HDF\r\n\x1a\n" + bytes(40), "HDF5"),
+    "onnx": (b"\x08\x07\x12\x07pytorch" + bytes(40), "ONNX"),
+    "gzip": (gzip.compress(with_w()), "compressed"),
     "zeros": (bytes(999), "not a JSON object"),
     "header too large": ((10**8 + 1).to_bytes(8, "little") + b"{}", "100 MB"),
     "deep lists": (pack(b"[" * 10**5), "nested"),
@@ -58,7 +63,7 @@ BAD = {
     "metadata": (pack({"__metadata__": {"a": 1}}), "__metadata__ must map strings"),
     "no description": (pack({"w": 3}), "'w' needs a dtype"),
     "no shape": (pack({"w": {"dtype": "F32"}}), "'w' needs a dtype, a shape"),
-    "dtype": (with_w(dtype="F4"), "'w' has the unsupported dtype 'F4'"),
+    "dtype": (with_w(dtype="F5"), "'w' has the unsupported dtype 'F5'"),
     "dtype a list": (with_w(dtype=[]), "unsupported dtype"),
     "negative length": (with_w(shape=[-1, -2]), "'w' has the shape"),
     "float length": (with_w(shape=[2.0]), "'w' has the shape"),
@@ -142,7 +147,7 @@ def test_a_named_pipe_is_refused_without_waiting(path):
 @pytest.mark.parametrize(
     ("names", "cause"),
     [
-        (["pytorch_model.bin"], "holds no .*pytorch_model.bin"),
+        (["tf_model.h5"], "holds no .*tf_model.h5"),
         (["a.safetensors", "b.safetensors"], "several checkpoints"),
         (["model-00001-of-00002.safetensors"], "index is missing"),
     ],

@@ -14,7 +14,7 @@ def test_an_error_in_another_thread_reaches_the_caller():
 
     def work(job):
         both.wait(60)
-        return job // (threading.get_ident() == caller)
+        return [job // (threading.get_ident() == caller)]
 
     with pytest.raises(ZeroDivisionError):
         share(range(2), work, lambda result: None, 2)
@@ -30,7 +30,7 @@ def test_ctrl_c_during_the_last_wait_is_held_until_the_jobs_have_ended():
             signal.pthread_kill(caller, signal.SIGINT)
             time.sleep(0.05)
             ended.append(job)
-        return job
+        return [job]
 
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:

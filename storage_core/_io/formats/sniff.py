@@ -9,7 +9,7 @@ from storage_core.errors import FileFormatError
 SAMPLE_BYTES = 512
 
 _TEXT = rb"(?i)(\xef\xbb\xbf)?\s*"
-_PICKLE = "which can run code when it is read. Convert it to safetensors first."
+_FORMATS = "We read safetensors, GGUF, torch and NumPy files."
 _SIGNS = {
     _TEXT + rb"version https://(git-lfs|hawser)": (
         "this is a Git LFS pointer, not the data. Fetch that with `git lfs pull`."
@@ -18,12 +18,16 @@ _SIGNS = {
         "this is an HTML page or an XML reply, as a failed download leaves. "
         "Download the raw file again."
     ),
-    rb"PK\x03\x04": f"this is a zip archive, such as a PyTorch pickle, {_PICKLE}",
-    rb"\x80[\x02-\x05][^\0]": f"this is a PyTorch or Python pickle, {_PICKLE}",
-    rb"GGUF": "this is a GGUF file, not safetensors.",
-    rb"\x93NUMPY": "this is a NumPy file, not safetensors. Read it with numpy.load().",
-    rb"\x89HDF": "this is an HDF5 file, not safetensors.",
-    rb"\x1f\x8b\x08|\x28\xb5\x2f\xfd": "this is a compressed file. Unpack it first.",
+    rb"\x89HDF": f"this is an HDF5 file, as Keras writes. {_FORMATS}",
+    rb"lmgg|fmgg|tjgg|algg": "this is a GGML file, the format before GGUF. Convert it to GGUF.",
+    rb"\x08[\x03-\x0f][\x12\x3a]": f"this looks like an ONNX model. {_FORMATS}",
+    rb"(?s).{4}TFL3": f"this is a TensorFlow Lite model. {_FORMATS}",
+    rb"(?s).{257}ustar": (
+        "this is a tar archive, or a checkpoint from before torch 0.1.10. Unpack it first."
+    ),
+    rb"\x1f\x8b\x08|\x28\xb5\x2f\xfd|BZh[1-9]1|\xfd7zXZ|7z\xbc\xaf": (
+        "this is a compressed file. Unpack it first."
+    ),
 }
 
 
