@@ -157,7 +157,7 @@ static void streamed_jobs(const Kernels *kernels) {
     copy(kernels, STREAM_COPY_FROM / 2 + 13, 17);
     fill(kernels, STREAM_FROM + 13, 17);
     convert(kernels, E4M3FN, F64, STREAM_FROM / 9 + 13, 1);
-    convert(kernels, I64, BF16, STREAM_WIDENING_FROM / 10 + 13, 8);
+    convert(kernels, I64, BF16, STREAM_COPY_FROM / 10 + 13, 8);
     convert(kernels, F16, F32, STREAM_FROM / 6 + 13, 12);
     gather(kernels, (View){8, 2, {1171, 1168}, {1, 1171}}, 0);
     gather(kernels, (View){1, 2, {1024, 10496}, {1, -1024}}, 0);

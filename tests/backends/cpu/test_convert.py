@@ -102,7 +102,7 @@ def test_any_count_converts_at_any_address(check, source_dtype, dtype):
 @pytest.mark.parametrize("skew", [8, 1])
 def test_jobs_large_enough_to_stream_convert(converted, kernels, source_dtype, dtype, skew):
     values = sample(source_dtype, dtype, 100_003)
-    count = 45 * MIB // (values.itemsize + np.dtype(dtype).itemsize) + 11
+    count = 37 * MIB // (values.itemsize + np.dtype(dtype).itemsize) + 11
     expected = np.resize(bits_of(converted(values, dtype)), count)
     assert np.array_equal(bits_of(converted(np.resize(values, count), dtype, skew)), expected)
 

@@ -62,8 +62,8 @@ static void run_chain(const ConvertJob *job, char *target, const char *source, s
         const char *from = source + done * job->source_size;
         for (size_t i = 0; i <= last; i++) {
             char *to = i == last ? target + done * job->size : between[i];
-            size_t ahead = stream && i == 0 ? READ_AHEAD : 0;
-            job->chain[i](to, from, smaller(block, count - done), ahead, stream && i == last);
+            job->chain[i](to, from, smaller(block, count - done), i == 0 ? READ_AHEAD : 0,
+                          stream && i == last);
             from = to;
         }
     }
@@ -109,9 +109,7 @@ void run_convert(const Kernels *kernels, char *target, Dtype dtype, const char *
         run_copy(kernels, target, source, count * job.size);
         return;
     }
-    size_t least = job.size == job.source_size  ? STREAM_COPY_FROM
-                   : job.size < job.source_size ? STREAM_FROM
-                                                : STREAM_WIDENING_FROM;
+    size_t least = job.size < job.source_size ? STREAM_FROM : STREAM_COPY_FROM;
     job.stream = count * (job.size + job.source_size) >= least && (uintptr_t)target % job.size == 0;
     pool_run(convert_part, &job, count, job.size > job.source_size ? job.size : job.source_size);
 }

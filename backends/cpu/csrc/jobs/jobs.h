@@ -12,10 +12,8 @@ enum {
     MAX_AXES = 64,
     /* A job that reads and writes this much outgrows the cache, so it uses streaming stores. */
     STREAM_FROM = 20 << 20,
-    /* A copy is bound by its stores, which the cache takes faster up to here. */
+    /* A copy or a widening is bound by its stores, which the cache takes faster up to here. */
     STREAM_COPY_FROM = 36 << 20,
-    /* A widening is even more so. */
-    STREAM_WIDENING_FROM = 44 << 20,
 };
 
 /* The strides count bytes, and are multiples of the item size. */
