@@ -13,12 +13,13 @@ from storage_core._base import build as _build  # noqa: F401
 from storage_core import _aliases, pickles  # noqa: F401
 from storage_core._base import fork as _fork
 from storage_core._base.device import Device
-from storage_core._blocks import NativeView
+from storage_core._blocks import NativeView, native
 from storage_core._creation import asstorage, astensor, empty, from_dlpack, from_native, full, zeros
 from storage_core._runtime.registry import BackendStatus, backends, devices, is_available
+from storage_core._spill import prefetch, spill
 from storage_core._stats import MemoryStats, empty_cache, memory_stats, reset_peak, set_limit
 from storage_core._storage import Storage
-from storage_core._streams import Stream, runtime, stream, synchronize
+from storage_core._streams import Event, Stream, current_stream, runtime, stream, synchronize
 from storage_core._tensor import Tensor
 from storage_core.errors import (
     BackendError,
@@ -50,6 +51,7 @@ __all__ = [
     "Device",
     "DeviceMismatchError",
     "DeviceUnavailableError",
+    "Event",
     "FileFormatError",
     "InvalidArgumentError",
     "MemoryStats",
@@ -69,6 +71,7 @@ __all__ = [
     "asstorage",
     "astensor",
     "backends",
+    "current_stream",
     "devices",
     "empty",
     "empty_cache",
@@ -78,10 +81,13 @@ __all__ = [
     "is_available",
     "load",
     "memory_stats",
+    "native",
+    "prefetch",
     "reset_peak",
     "runtime",
     "save",
     "set_limit",
+    "spill",
     "stream",
     "synchronize",
     "to_shared",

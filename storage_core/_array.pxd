@@ -1,4 +1,4 @@
 # The C types of _array.py, for the compiled core.
 
-from storage_core._copy.operations cimport duplicate
+from storage_core._copy.operations cimport duplicate, fill
 from storage_core._memory.view cimport StridedView

@@ -3,19 +3,22 @@
 
 from __future__ import annotations
 
-from typing import Self
+from contextlib import AbstractContextManager
+from typing import Any, Self
 
 import numpy as np
 
 from storage_core._base.device import Device, DeviceLike
-from storage_core._base.dtypes import DType, DTypeLike, resolve
+from storage_core._base.dtypes import DType, DTypeLike, NDArray, pattern_of, resolve
 from storage_core._base.sizes import as_size
-from storage_core._copy.operations import duplicate
+from storage_core._blocks import array_block
+from storage_core._copy.operations import duplicate, fill
 from storage_core._copy.routes import NON_BLOCKING
 from storage_core._interop import printing, serial
 from storage_core._interop.exportable import Exportable
 from storage_core._memory.devices import get_context
 from storage_core._memory.view import StridedView
+from storage_core._writes import SCALARS
 from storage_core.errors import InvalidArgumentError
 
 
@@ -37,6 +40,47 @@ class BaseArray(Exportable):
     def device(self) -> Device:
         """Where the memory is."""
         return self._view.allocation.context.device
+
+    @property
+    def nbytes(self) -> int:
+        """The number of elements times their size."""
+        return self._view.nbytes
+
+    @property
+    def readonly(self) -> bool:
+        """Whether writing is refused. Views inherit this."""
+        return self._view.readonly
+
+    @property
+    def is_spilled(self) -> bool:
+        """Whether the allocation has left its device for now. Any use brings it back."""
+        residency = self._view.allocation.residency
+        return residency is not None and bool(residency.is_spilled)
+
+    def __setitem__(self, key: Any, value: object) -> None:
+        """Fill `self[key]` with a Python or NumPy scalar, or copy any other data into it."""
+        if isinstance(value, SCALARS):
+            self[key].fill(value)  # type: ignore[index]
+        else:
+            self[key].copy_from(value)  # type: ignore[index]
+
+    def fill(self, value: complex) -> None:
+        """Set every element to `value`, on the device. No byte between them changes."""
+        view = self._view
+        view.require_writable()
+        fill(view, pattern_of(value, view.dtype))
+
+    def tolist(self) -> Any:
+        """Return the values as Python numbers, in a list for each axis, from any device."""
+        return self.to_numpy().tolist()
+
+    def reading(self, *, timeout: float | None = None) -> AbstractContextManager[NDArray]:
+        """Hold a read guard for a `with` block, and give it a read-only array. cpu only."""
+        return array_block(self._view, False, timeout)
+
+    def writing(self, *, timeout: float | None = None) -> AbstractContextManager[NDArray]:
+        """Hold a write guard for a `with` block, and give it an array. cpu only."""
+        return array_block(self._view, True, timeout)
 
     def clone(self) -> Self:
         """Return an independent, writable, contiguous copy, made on the device."""

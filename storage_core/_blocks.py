@@ -1,28 +1,32 @@
+# cython: binding=True
 """The `with` blocks in which a user's own code touches the memory."""
 
 import numbers
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
 from storage_core._base.dtypes import NDArray
 from storage_core._interop.arrays import to_array
+from storage_core._interop.exportable import Exportable
 from storage_core._memory.access import Access
 from storage_core._memory.view import BYTE, StridedView, flat_view
 from storage_core._runtime.streams import StreamState
-from storage_core.errors import InvalidArgumentError
+from storage_core.errors import DeviceMismatchError, InvalidArgumentError
 
 _new = object.__new__
 
 
 @dataclass(frozen=True)
 class NativeView:
-    """A storage's window in the terms of its backend, valid inside its `with` block.
+    """A Storage or a Tensor in the terms of its backend, valid inside its `with` block.
 
     Attributes:
         buffer: The whole allocation: a `cl.Buffer`, a CUDA address, or on cpu an array of bytes.
             An empty allocation on a device has None.
-        byte_offset: Where the window starts in `buffer`.
-        nbytes: The size of the window.
+        byte_offset: Where the first element is in `buffer`.
+        nbytes: The size of the elements.
         stream: Where to queue work, or None on a device without streams.
     """
 
@@ -46,6 +50,9 @@ class GuardedBlock:
         self._timeout = timeout
 
     def __enter__(self) -> Any:
+        return self._open()
+
+    def _open(self) -> Any:
         timeout = self._timeout
         if timeout is not None and not (isinstance(timeout, numbers.Real) and timeout >= 0):
             raise InvalidArgumentError(
@@ -127,6 +134,68 @@ class SingleNativeBlock(NativeBlock):
 
     def _describe(self, stream: StreamState | None) -> Any:
         return NativeBlock._describe(self, stream)[0]
+
+
+def native(
+    read: Sequence[Exportable] = (),
+    write: Sequence[Exportable] = (),
+    *,
+    strided: bool = False,
+    timeout: float | None = None,
+) -> AbstractContextManager[tuple[NativeView, ...]]:
+    """Guard all the buffers of a kernel for a `with` block, and give it their `NativeView`s.
+
+    The views come in a tuple, those of `read` first. All guards are taken at once, so the order of
+    the arguments cannot deadlock. Work queued on the views' stream inside the block is ordered with
+    all other use of these bytes.
+
+    Args:
+        read: A list of the Storages and Tensors that the kernel reads, all on one device.
+        write: Those that it writes. Bytes that are on both sides count as written.
+        strided: Whether the kernel follows strides. If not, each Tensor must be contiguous.
+        timeout: How many seconds to wait for another thread's guards before `BorrowError`.
+    """
+    reads, writes = _views_of(read, "read", strided), _views_of(write, "write", strided)
+    views = reads + writes
+    if not views:
+        raise InvalidArgumentError("native needs a Storage or a Tensor in read or in write.")
+    _require_one_device(views)
+    return NativeBlock(reads, writes, timeout)
+
+
+def _views_of(members: Any, what: str, strided: bool) -> tuple[StridedView, ...]:
+    if not isinstance(members, (list, tuple)):
+        raise InvalidArgumentError(
+            f"{what} must be a list or a tuple, not a {type(members).__name__}. Write {what}=[x]."
+        )
+    views = []
+    for member in members:
+        if not isinstance(member, Exportable):
+            raise InvalidArgumentError(
+                f"{what} must hold Storages and Tensors, not a {type(member).__name__}."
+            )
+        view = member._view
+        require_launchable(view, strided)
+        views.append(view)
+    return tuple(views)
+
+
+def _require_one_device(views: tuple[StridedView, ...]) -> None:
+    first = views[0]
+    for view in views:
+        if view.allocation.context is not first.allocation.context:
+            raise DeviceMismatchError(
+                f"One launch is on one device, but these are on {first.allocation.context.device} "
+                f"and {view.allocation.context.device}. Move one with to()."
+            )
+
+
+def require_launchable(view: StridedView, strided: bool) -> None:
+    if not (view.is_contiguous or strided):
+        raise InvalidArgumentError(
+            f"Shape {view.shape} with strides {view.strides} is not contiguous. Pass its "
+            "contiguous(), or strided=True if the kernel follows the strides."
+        )
 
 
 def array_block(view: StridedView, write: bool, timeout: float | None) -> ArrayBlock:

@@ -4,7 +4,7 @@ cimport cython
 from storage_core._copy.operations cimport duplicate, fill
 from storage_core._memory.allocation cimport Allocation, allocate
 from storage_core._interop.data cimport import_data
-from storage_core._memory.view cimport StridedView, flat_view
+from storage_core._memory.view cimport StridedView, packed_view
 from storage_core._runtime.context cimport DeviceContext
 from storage_core._storage cimport storage_of
 from storage_core._tensor cimport tensor_of
@@ -12,6 +12,7 @@ from storage_core._tensor cimport tensor_of
 @cython.locals(context=DeviceContext, allocation=Allocation)
 cdef StridedView _allocate(n, dtype, device, pinned_for)
 
+cdef _wrap(n, StridedView view)
 cdef StridedView _filled(StridedView view, pattern)
 
 @cython.locals(view=StridedView, context=DeviceContext, origin=DeviceContext, must_share=bint, to_host=bint)

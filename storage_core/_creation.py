@@ -3,6 +3,9 @@
 
 from __future__ import annotations
 
+import math
+from typing import Any, TypeAlias, overload
+
 from storage_core._array import check_copy
 from storage_core._base.device import DeviceLike
 from storage_core._base.dtypes import DTypeLike, pattern_of, resolve
@@ -14,53 +17,105 @@ from storage_core._interop.data import import_data, release_on_error
 from storage_core._interop.external import External, wrap_external
 from storage_core._memory.allocation import allocate, allocate_pinned
 from storage_core._memory.devices import get_context
-from storage_core._memory.view import StridedView, flat_view
+from storage_core._memory.view import StridedView, packed_view
 from storage_core._storage import Storage, storage_of
 from storage_core._streams import state_of
-from storage_core._tensor import Tensor, check_gradient, tensor_of
+from storage_core._tensor import Tensor, as_shape, check_gradient, tensor_of
 from storage_core.errors import CopyRequiredError, InvalidArgumentError
 
+Shape: TypeAlias = tuple[int, ...] | list[int]
 
+
+@overload
 def empty(
     n: int,
+    dtype: DTypeLike = ...,
+    device: DeviceLike = ...,
+    *,
+    pinned_for: DeviceLike | None = ...,
+) -> Storage: ...
+@overload
+def empty(
+    n: Shape,
+    dtype: DTypeLike = ...,
+    device: DeviceLike = ...,
+    *,
+    pinned_for: DeviceLike | None = ...,
+) -> Tensor: ...
+def empty(
+    n: int | Shape,
     dtype: DTypeLike = "float32",
     device: DeviceLike = "cpu",
     *,
     pinned_for: DeviceLike | None = None,
-) -> Storage:
-    """Allocate `n` elements, whose values are whatever the memory last held.
+) -> Storage | Tensor:
+    """Allocate elements, whose values are whatever the memory last held.
 
     Args:
-        n: The number of elements.
+        n: Their number, for a Storage, or a tuple or list of lengths, for a contiguous Tensor.
         dtype: Their type.
         device: Where they live.
         pinned_for: Page-lock host memory for this device's backend, if it can do that.
     """
-    return storage_of(_allocate(n, dtype, device, pinned_for))
+    return _wrap(n, _allocate(n, dtype, device, pinned_for))
 
 
+@overload
 def zeros(
     n: int,
+    dtype: DTypeLike = ...,
+    device: DeviceLike = ...,
+    *,
+    pinned_for: DeviceLike | None = ...,
+) -> Storage: ...
+@overload
+def zeros(
+    n: Shape,
+    dtype: DTypeLike = ...,
+    device: DeviceLike = ...,
+    *,
+    pinned_for: DeviceLike | None = ...,
+) -> Tensor: ...
+def zeros(
+    n: int | Shape,
     dtype: DTypeLike = "float32",
     device: DeviceLike = "cpu",
     *,
     pinned_for: DeviceLike | None = None,
-) -> Storage:
-    """Like `empty`, with every element zero."""
-    return storage_of(_filled(_allocate(n, dtype, device, pinned_for), b"\0"))
+) -> Storage | Tensor:
+    """Like `empty`, with every byte zero."""
+    return _wrap(n, _filled(_allocate(n, dtype, device, pinned_for), b"\0"))
 
 
+@overload
 def full(
     n: int,
+    value: complex,
+    dtype: DTypeLike = ...,
+    device: DeviceLike = ...,
+    *,
+    pinned_for: DeviceLike | None = ...,
+) -> Storage: ...
+@overload
+def full(
+    n: Shape,
+    value: complex,
+    dtype: DTypeLike = ...,
+    device: DeviceLike = ...,
+    *,
+    pinned_for: DeviceLike | None = ...,
+) -> Tensor: ...
+def full(
+    n: int | Shape,
     value: complex,
     dtype: DTypeLike = "float32",
     device: DeviceLike = "cpu",
     *,
     pinned_for: DeviceLike | None = None,
-) -> Storage:
+) -> Storage | Tensor:
     """Like `empty`, with every element `value`."""
     pattern = pattern_of(value, resolve(dtype))
-    return storage_of(_filled(_allocate(n, dtype, device, pinned_for), pattern))
+    return _wrap(n, _filled(_allocate(n, dtype, device, pinned_for), pattern))
 
 
 @release_on_error
@@ -175,9 +230,13 @@ def from_native(
 
 
 def _allocate(
-    n: int, dtype: DTypeLike, device: DeviceLike, pinned_for: DeviceLike | None
+    n: Any, dtype: DTypeLike, device: DeviceLike, pinned_for: DeviceLike | None
 ) -> StridedView:
-    if type(n) is not int or n < 0:
+    shape = None
+    if isinstance(n, (tuple, list)):
+        shape = as_shape(n, resolve(dtype))
+        n = math.prod(shape)
+    elif type(n) is not int or n < 0:
         n = as_size(n, "The number of elements")
     element, context = resolve(dtype), get_context(device)
     if pinned_for is None:
@@ -189,7 +248,11 @@ def _allocate(
             "Pinned memory is host memory, so pinned_for needs the device cpu, "
             f"not {context.device}."
         )
-    return flat_view(allocation, 0, n, element, False)
+    return packed_view(allocation, 0, n, element, shape, False)
+
+
+def _wrap(n: object, view: StridedView) -> Storage | Tensor:
+    return tensor_of(view, view, False) if isinstance(n, (tuple, list)) else storage_of(view)
 
 
 def _filled(view: StridedView, pattern: bytes) -> StridedView:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from storage_core._base.device import DeviceLike
 from storage_core._base.sizes import parse_bytes
+from storage_core._copy.spilling import spiller_of
 from storage_core._memory import devices
 from storage_core._memory.devices import get_context, open_contexts
 from storage_core._memory.pool import UNLIMITED
@@ -25,6 +26,8 @@ class MemoryStats:
         uploaded_bytes: Bytes copied from the host to this device.
         downloaded_bytes: Bytes copied from this device to the host.
         pinned_bytes: Host memory locked for this device, live or cached. Not counted under cpu.
+        spilled_bytes: The allocations that are away on the host, rounded like `allocated_bytes`,
+            which leaves them out.
     """
 
     allocated_bytes: int
@@ -36,6 +39,7 @@ class MemoryStats:
     uploaded_bytes: int
     downloaded_bytes: int
     pinned_bytes: int
+    spilled_bytes: int = 0
 
 
 def memory_stats(device: DeviceLike) -> MemoryStats:
@@ -43,6 +47,7 @@ def memory_stats(device: DeviceLike) -> MemoryStats:
     context = get_context(device)
     devices.collect(context)
     pool, pinned = context.pool, context.pinned_pool
+    spilled = 0 if context.spiller is None else context.spiller.spilled_bytes()
     with pool.lock:
         return MemoryStats(
             allocated_bytes=pool.allocated,
@@ -54,6 +59,7 @@ def memory_stats(device: DeviceLike) -> MemoryStats:
             uploaded_bytes=context.uploaded,
             downloaded_bytes=context.downloaded,
             pinned_bytes=0 if pinned is None else pinned.allocated + pinned.cached,
+            spilled_bytes=spilled,
         )
 
 
@@ -75,14 +81,22 @@ def empty_cache(device: DeviceLike | None = None) -> None:
         devices.empty_cache(context)
 
 
-def set_limit(device: DeviceLike, limit: int | str | None) -> None:
+def set_limit(device: DeviceLike, limit: int | str | None, *, spill: bool = False) -> None:
     """Bound `reserved_bytes`: a number of bytes, a string such as "2GiB" or "500 MB", or None.
 
-    Live storages are never taken away, so a limit below them only refuses new allocations.
+    Without `spill`, live storages stay where they are, so a limit below them only refuses new
+    allocations. With it, idle ones move to the host: at once, down to the limit, and later whenever
+    an allocation meets the limit or a full device. Each call sets `spill` anew.
     """
     nbytes = UNLIMITED if limit is None else min(parse_bytes(limit, "The limit"), UNLIMITED)
-    pool = get_context(device).pool
+    context = get_context(device)
+    pool = context.pool
+    pool.spill = (
+        spiller_of(context).make_room if spill and context.allocations is not None else None
+    )
     pool.limit = nbytes
+    while pool.spill is not None and pool.in_use() > nbytes and pool.spill(pool.in_use() - nbytes):
+        pass
     pool.collect()
     if pool.allocated + pool.cached > nbytes:
         pool.empty()

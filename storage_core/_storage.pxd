@@ -1,6 +1,6 @@
 # The C types of _storage.py, for the compiled core.
 
-from storage_core._copy.operations cimport copy, duplicate, fill
+from storage_core._copy.operations cimport copy, duplicate
 from storage_core._interop.data cimport import_data
 from storage_core._memory.view cimport StridedView, flat_view
 

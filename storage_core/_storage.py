@@ -5,23 +5,23 @@ from __future__ import annotations
 
 import builtins
 from contextlib import AbstractContextManager
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from storage_core._array import BaseArray
 from storage_core._base import dtypes
 from storage_core._base.device import DeviceLike
-from storage_core._base.dtypes import DTypeLike, NDArray, pattern_of
+from storage_core._base.dtypes import DType, DTypeLike
 from storage_core._base.indexing import clamp
 from storage_core._base.sizes import as_integer, as_size
-from storage_core._blocks import NativeView, array_block, native_block
-from storage_core._copy.operations import copy, duplicate, fill
+from storage_core._blocks import NativeView, native_block
+from storage_core._copy.operations import copy, duplicate
 from storage_core._copy.routes import NON_BLOCKING
 from storage_core._interop.data import import_data, release_on_error
 from storage_core._interop.external import alignment_of
 from storage_core._memory.devices import get_context, host_context
 from storage_core._memory.view import StridedView, flat_view
+from storage_core._writes import require_dtype
 from storage_core.errors import (
-    DTypeMismatchError,
     InvalidArgumentError,
     OutOfBoundsError,
     ShapeMismatchError,
@@ -50,11 +50,6 @@ class Storage(BaseArray):
         return f"Storage(len={len(self)}, dtype={self.dtype}, device='{self.device}'{details})"
 
     @property
-    def nbytes(self) -> int:
-        """The size of the window."""
-        return self._view.nbytes
-
-    @property
     def offset(self) -> int:
         """How many elements lie between the start of the allocation and the window."""
         return self._view.start // self._view.itemsize
@@ -78,11 +73,6 @@ class Storage(BaseArray):
     def is_pinned(self) -> bool:
         """Whether this is host memory that a backend has page-locked for us."""
         return self._view.allocation.block.pinned_for is not None
-
-    @property
-    def readonly(self) -> bool:
-        """Whether writing is refused. Views inherit this."""
-        return self._view.readonly
 
     @property
     def ref_count(self) -> int:
@@ -122,50 +112,30 @@ class Storage(BaseArray):
         wanted = view.dtype if dtype is None else dtypes.resolve(dtype)
         if wanted is view.dtype:
             return storage_of(view)
-        if view.start % wanted.itemsize or view.nbytes % wanted.itemsize:
-            raise ShapeMismatchError(
-                f"{view.nbytes} bytes at byte offset {view.start} cannot be viewed as {wanted}: "
-                f"both must divide by {wanted.itemsize}."
-            )
-        allocation = view.allocation
-        is_imported = allocation.block.external and view.nbytes
-        if is_imported and allocation.position()[1] % alignment_of(wanted, allocation.context):
-            raise ShapeMismatchError(f"The memory is not aligned for {wanted}. View a clone().")
+        require_aligned(view, wanted)
         return storage_of(view.part(0, view.nbytes, wanted))
 
     def __copy__(self) -> Storage:
         return self.view()
 
     @release_on_error
-    def copy_from(self, src: object, *, non_blocking: bool = False) -> None:
-        """Overwrite the elements with `src`, which has the same length and dtype.
+    def copy_from(self, src: object, *, non_blocking: bool = False, convert: bool = False) -> None:
+        """Overwrite the elements with `src`, which has the same length.
 
         `src` is any data, on any device. If the two overlap, this acts like memmove.
+        Its dtype must be the same too, unless `convert` is True.
         """
         target = self._view
-        if target.readonly:
-            target.require_writable()
+        target.require_writable()
         source = import_data(src, target.dtype)[0]
         if source.dtype is not target.dtype:
-            raise DTypeMismatchError(
-                f"The target holds {target.dtype} and the source {source.dtype}. "
-                f'Convert the source first, with to(dtype="{target.dtype}").',
-                expected=target.dtype,
-                got=source.dtype,
-            )
-        if source.nbytes != target.nbytes:
+            require_dtype(target, source, bool(convert))
+        if source.nbytes // source.itemsize != target.nbytes // target.itemsize:
             raise ShapeMismatchError(
                 f"The target has {target.size} elements and the source {source.size}. "
                 "Slice one of them to match."
             )
         copy(target, source, NON_BLOCKING if non_blocking else 0)
-
-    def fill(self, value: complex) -> None:
-        """Set every element to `value`, on the device."""
-        view = self._view
-        if view.readonly:
-            view.require_writable()
-        fill(view, pattern_of(value, view.dtype))
 
     def pin(self, device: DeviceLike) -> Storage:
         """Return a host copy page-locked for that device's backend, or `self` if it already is.
@@ -177,19 +147,6 @@ class Storage(BaseArray):
         if pinned_for is not None and pinned_for.backend is context.backend:
             return self
         return storage_of(duplicate(view, host_context(), view.dtype, 0, context))
-
-    def tolist(self) -> list[Any]:
-        """Return the values as Python numbers, from any device."""
-        values: list[Any] = self.to_numpy().tolist()
-        return values
-
-    def reading(self, *, timeout: float | None = None) -> AbstractContextManager[NDArray]:
-        """Hold a read guard for a `with` block, and give it a read-only array. cpu only."""
-        return array_block(self._view, False, timeout)
-
-    def writing(self, *, timeout: float | None = None) -> AbstractContextManager[NDArray]:
-        """Hold a write guard for a `with` block, and give it an array. cpu only."""
-        return array_block(self._view, True, timeout)
 
     def native(
         self, *, write: bool, timeout: float | None = None
@@ -205,6 +162,19 @@ class Storage(BaseArray):
 
     def _kind(self) -> tuple[object, ...]:
         return ("storage",)
+
+
+def require_aligned(view: StridedView, dtype: DType) -> None:
+    """Raise unless the bytes of `view` start and end where elements of `dtype` may."""
+    if view.start % dtype.itemsize or view.nbytes % dtype.itemsize:
+        raise ShapeMismatchError(
+            f"{view.nbytes} bytes at byte offset {view.start} cannot be viewed as {dtype}: "
+            f"both must divide by {dtype.itemsize}."
+        )
+    allocation = view.allocation
+    is_imported = allocation.block.external and view.nbytes
+    if is_imported and allocation.position()[1] % alignment_of(dtype, allocation.context):
+        raise ShapeMismatchError(f"The memory is not aligned for {dtype}. View a clone().")
 
 
 def storage_of(view: StridedView) -> Storage:

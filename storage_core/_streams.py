@@ -2,14 +2,44 @@
 
 from __future__ import annotations
 
-from typing import Any, Self
+import weakref
+from typing import Any, NoReturn, Self
 
 from storage_core._base.device import Device, DeviceLike
 from storage_core._memory.devices import collect, get_context, open_contexts
 from storage_core._runtime.context import DeviceContext
-from storage_core._runtime.streams import StreamState
+from storage_core._runtime.streams import StreamEvent, StreamState
 from storage_core.backend import Runtime
 from storage_core.errors import InvalidArgumentError
+
+# What `current_stream` gives: each device's default Stream, and the one last entered for any other.
+_defaults: dict[DeviceContext, Stream] = {}
+_entered: weakref.WeakKeyDictionary[StreamState, weakref.ref[Stream]] = weakref.WeakKeyDictionary()
+
+
+class Event:
+    """A point in a stream. Make one with `Stream.record`."""
+
+    _event: StreamEvent | None
+
+    def __init__(self, *arguments: NoReturn, **keywords: NoReturn) -> None:
+        raise InvalidArgumentError("Make an Event with stream.record().")
+
+    def done(self) -> bool:
+        """Say, without waiting, whether the work before this point has finished."""
+        event = self._event
+        if event is None:
+            return True
+        event.stream.owner.require_usable()
+        is_done = event.done()
+        if event.failed:
+            event.confirm()
+        return is_done
+
+    def synchronize(self) -> None:
+        """Wait for the work before this point."""
+        if not self.done() and self._event is not None:
+            self._event.synchronize()
 
 
 class Stream:
@@ -46,8 +76,28 @@ class Stream:
             self._state.synchronize()
         collect(self._context)
 
+    def record(self) -> Event:
+        """Mark the end of the work so far on this stream. Without streams, it is done at once."""
+        self._context.require_usable()
+        event = object.__new__(Event)
+        event._event = None if self._state is None else self._state.record()
+        return event
+
+    def wait(self, event: Event) -> None:
+        """Hold later work on this stream back until `event`. Across backends, the host waits."""
+        if not isinstance(event, Event):
+            raise InvalidArgumentError(
+                f"wait takes an Event from stream.record(), not a {type(event).__name__}."
+            )
+        self._context.require_usable()
+        if self._state is None or event._event is None or event._event.is_known_done():
+            event.synchronize()
+        else:
+            self._state.wait(event._event)
+
     def __enter__(self) -> Self:
         if self._state is not None:
+            _entered[self._state] = weakref.ref(self)
             self._context.entered.streams.append(self._state)
         return self
 
@@ -63,6 +113,18 @@ class Stream:
 def stream(device: DeviceLike, *, native: object = None) -> Stream:
     """Make a reusable stream on a device, or wrap `native`, a stream of the caller's own."""
     return Stream(device, native=native)
+
+
+def current_stream(device: DeviceLike) -> Stream:
+    """Return the stream that this thread's work on a device goes to now."""
+    context = get_context(device)
+    state = context.current_stream()
+    is_default = state is None or state is context.default_stream
+    found = _defaults.get(context) if state is None or is_default else _entered[state]()
+    if found is None:
+        found = object.__new__(Stream)
+        found._context, found._state = context, state
+    return _defaults.setdefault(context, found) if is_default else found
 
 
 def synchronize(device: DeviceLike | None = None) -> None:

@@ -1,23 +1,29 @@
 # cython: binding=True
-"""Tensor: a shape and strides over a Storage. Geometry only, with no arithmetic."""
+"""Tensor: a shape and strides over a Storage. It does no arithmetic."""
 
 from __future__ import annotations
 
 import math
 import sys
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
 from copy import deepcopy
 from typing import Any, Self
 
+from storage_core import _writes
 from storage_core._array import BaseArray, check_copy
 from storage_core._base import dtypes, layout
-from storage_core._base.dtypes import DType
+from storage_core._base.dtypes import DType, DTypeLike
 from storage_core._base.indexing import as_axes, as_variadic_axes, complete_shape, permute, select
 from storage_core._base.layout import Axes
 from storage_core._base.sizes import as_integer
+from storage_core._blocks import NativeView, native_block, require_launchable
+from storage_core._copy.operations import copy as copy_elements
 from storage_core._copy.operations import duplicate
-from storage_core._memory.view import StridedView, packed_view
-from storage_core._storage import Storage, storage_of
+from storage_core._copy.routes import NON_BLOCKING
+from storage_core._interop.data import import_data, release_on_error
+from storage_core._memory.view import StridedView, packed_view, strided_view
+from storage_core._storage import Storage, require_aligned, storage_of
 from storage_core.errors import (
     CopyRequiredError,
     InvalidArgumentError,
@@ -26,6 +32,10 @@ from storage_core.errors import (
 )
 
 _new = object.__new__
+
+
+class _NoLengthError(InvalidArgumentError, TypeError):
+    """Also a TypeError, which is how Python and NumPy learn that an object has no length."""
 
 
 class Tensor(BaseArray):
@@ -127,6 +137,11 @@ class Tensor(BaseArray):
         offset, shape, strides = select(view.shape, view.strides, key)
         return _viewed(self, view.at(offset, shape, strides))
 
+    def __len__(self) -> int:
+        if not self._view.shape:
+            raise _NoLengthError("A Tensor with no axes has no length. Use item() for its value.")
+        return self._view.shape[0]
+
     def __iter__(self) -> Iterator[Tensor]:
         # Left to `__getitem__`, a Tensor with no axes would seem to be empty.
         if not self._view.shape:
@@ -177,6 +192,93 @@ class Tensor(BaseArray):
         """Return `self` if it is contiguous, or else a packed copy made on its device."""
         return self if self._view.is_contiguous else self.clone()
 
+    def view(self, dtype: DTypeLike | None = None) -> Tensor:
+        """Return the same bytes, reinterpreted if `dtype` is given.
+
+        Another item size needs a contiguous last axis, whose length it changes.
+        """
+        view = self._view
+        wanted = view.dtype if dtype is None else dtypes.resolve(dtype)
+        if wanted is view.dtype:
+            return _viewed(self, view)
+        shape, strides = layout.reinterpreted(
+            view.shape, view.strides, view.itemsize, wanted.itemsize
+        )
+        require_aligned(view, wanted)
+        return self._like(
+            strided_view(view.allocation, view.start, wanted, shape, strides, view.readonly)
+        )
+
+    def broadcast_to(self, shape: Iterable[int] | int) -> Tensor:
+        """Return a read-only view in `shape`, which repeats elements by NumPy's rule."""
+        wanted = as_shape(shape, self.dtype)
+        if len(wanted) < self.ndim:
+            raise ShapeMismatchError(f"Shape {self.shape} has more axes than {wanted}.")
+        view = _writes.broadcast(self._view, wanted).with_readonly(True)
+        return tensor_of(view, self._base.with_readonly(True), self._requires_grad)
+
+    def item(self) -> Any:
+        """Return the only element as a Python number, from any device."""
+        if self.size != 1:
+            raise ShapeMismatchError(
+                f"item() needs one element, and shape {self.shape} has {self.size}."
+            )
+        return self.to_numpy().item()
+
+    @release_on_error
+    def copy_from(self, src: object, *, non_blocking: bool = False, convert: bool = False) -> None:
+        """Overwrite this view's elements with `src`, and no byte between them.
+
+        Args:
+            src: Any data on any device, which is broadcast by NumPy's rule. If the two overlap,
+                all of it is read first.
+            non_blocking: Return while a copy from or to the host may still be running.
+            convert: Accept another dtype, and convert it.
+        """
+        target = self._view
+        target.require_writable()
+        source = import_data(src, target.dtype)[0]
+        if source.dtype is not target.dtype:
+            _writes.require_dtype(target, source, bool(convert))
+        if source.shape != target.shape:
+            source = _writes.broadcast(source, target.shape)
+        copy_elements(target, source, NON_BLOCKING if non_blocking else 0)
+
+    @release_on_error
+    def take(self, indices: object, axis: int) -> Tensor:
+        """Return a contiguous copy of some places of one axis, on this device, as `numpy.take`."""
+        return self._like(_writes.take(self._view, indices, axis))
+
+    @release_on_error
+    def put(
+        self,
+        indices: object,
+        src: object,
+        axis: int,
+        *,
+        source_indices: object = None,
+        non_blocking: bool = False,
+    ) -> None:
+        """Overwrite some places of one axis, such as pages of a cache, in a few calls.
+
+        Args:
+            indices: The places to write, each at most once. Negative ones count from the end.
+            src: Data on any device, of this dtype and of this shape on the other axes. It may be
+                this Tensor: all of it is read before any is written.
+            axis: The axis that the indices refer to.
+            source_indices: The places of `src` to read. None means all of them, in order.
+            non_blocking: Return while a copy from or to the host may still be running.
+        """
+        flags = NON_BLOCKING if non_blocking else 0
+        _writes.put(self._view, indices, src, axis, source_indices, flags)
+
+    def native(
+        self, *, write: bool, strided: bool = False, timeout: float | None = None
+    ) -> AbstractContextManager[NativeView]:
+        """Like `storage_core.native` for this Tensor alone, whose view the block is given."""
+        require_launchable(self._view, strided)
+        return native_block(self._view, bool(write), timeout)
+
     def __copy__(self) -> Self:
         return self._as_own_class(_viewed(self, self._view), None)
 
@@ -221,6 +323,15 @@ def tensor_of(view: StridedView, base: StridedView, requires_grad: bool) -> Tens
 
 def _viewed(tensor: Tensor, view: StridedView) -> Tensor:
     return tensor_of(view, tensor._base, tensor._requires_grad)
+
+
+def as_shape(shape: Iterable[int] | int, dtype: DType) -> Axes:
+    """Read the shape of a Tensor that is yet to be made."""
+    lengths = as_axes(shape, "shape")
+    if min(lengths, default=0) < 0:
+        raise InvalidArgumentError(f"Shape {lengths} has a negative length.")
+    _check_size(lengths, (), dtype)
+    return lengths
 
 
 def check_gradient(dtype: DType, requires_grad: bool) -> None:

@@ -6,6 +6,8 @@ import math
 from collections.abc import Iterator
 from typing import TypeAlias
 
+from storage_core.errors import ShapeMismatchError
+
 Axes: TypeAlias = tuple[int, ...]
 
 MAX_AXES = 64
@@ -104,6 +106,23 @@ def reshaped_strides(shape: Axes, strides: Axes, new_shape: Axes) -> Axes | None
         result.append(step)
         left, step = left // length, step * length
     return tuple(reversed(result))
+
+
+def reinterpreted(shape: Axes, strides: Axes, itemsize: int, new_size: int) -> tuple[Axes, Axes]:
+    """Return the shape and strides that show the same bytes as items of `new_size`."""
+    if new_size == itemsize:
+        return shape, strides
+    if shape and (strides[-1] == 1 or shape[-1] == 1 or 0 in shape):
+        outer = zip(shape[:-1], strides, strict=False)
+        steps = [stride * itemsize if n > 1 and 0 not in shape else 0 for n, stride in outer]
+        if not any(nbytes % new_size for nbytes in (*steps, shape[-1] * itemsize)):
+            lengths = (*shape[:-1], shape[-1] * itemsize // new_size)
+            return lengths, (*[step // new_size for step in steps], 1)
+    raise ShapeMismatchError(
+        f"Shape {shape} with strides {strides} cannot change from items of {itemsize} bytes to "
+        f"items of {new_size}: the last axis must be contiguous, and its bytes and every stride "
+        f"must divide by {new_size}."
+    )
 
 
 def pieces(shape: Axes, most: int) -> Iterator[tuple[Axes, Axes]]:

@@ -31,7 +31,10 @@ def copy(target: StridedView, source: StridedView, flags: int = 0) -> None:
     began = time.perf_counter() if watchers else 0.0
     access = Access((source,), (target,))
     try:
-        access.begin()
+        access.begin(None, not to.is_host)
+        if to.is_host and source.allocation.residency is not None and source.nbytes:
+            source = source.allocation.residency.for_host(source)
+            origin = source.allocation.context
         if to.is_meta or not target.nbytes:
             if origin.is_host and to.is_meta:
                 to.count_transfer(target.nbytes, 0)

@@ -51,9 +51,11 @@ def copy_disjoint(target: StridedView, source: StridedView) -> None:
     submit(allocation.context, target, source, allocation.block.handle.copy_from, arguments)
 
 
-def prepare_for_host(target: StridedView, source: StridedView | None) -> None:
+def prepare_for_host(
+    target: StridedView, source: StridedView | None, *, is_partial: bool = False
+) -> None:
     """Wait until the host itself may write `target` and read `source`."""
-    wait_for(None, target, True, target.is_contiguous)
+    wait_for(None, target, True, target.is_contiguous and not is_partial)
     if source is not None:
         wait_for(None, source, False, False)
 

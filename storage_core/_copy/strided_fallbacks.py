@@ -26,6 +26,24 @@ def copy_with_numpy(target: StridedView, source: StridedView) -> None:
     target.borrowed_array(_bits(target))[...] = source.borrowed_array(_bits(source))
 
 
+def copy_pieces_with_numpy(
+    target: StridedView, offsets: NDArray, source: StridedView, source_offsets: NDArray, nbytes: int
+) -> None:
+    """Do `BatchCopy`'s work in memory that the host can address."""
+
+    def piece_at_each_byte(view: StridedView) -> NDArray:
+        shape = (view.high - nbytes + 1, nbytes)
+        return np.ndarray(shape, np.uint8, view.allocation.memory(), 0, (1, 1))
+
+    to, origin = piece_at_each_byte(target), piece_at_each_byte(source)
+    step = max(_LARGEST_READ // nbytes, 1)  # NumPy gathers into a temporary array.
+    for first in range(0, len(offsets), step):
+        if step == 1:
+            to[offsets[first]] = origin[source_offsets[first]]
+        else:
+            to[offsets[first : first + step]] = origin[source_offsets[first : first + step]]
+
+
 def fetch(target: StridedView, source: StridedView) -> None:
     """Download strided elements into new host memory, with little of what lies between them."""
     _fetch_into(target.borrowed_array(_bits(target)), source)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 from storage_core._base.sizes import as_integer
+from storage_core._copy.spilling import residency_of
 from storage_core._interop import capsules, export_index
 from storage_core._memory import ordering
 from storage_core._memory.devices import get_context, host_context, open_contexts
@@ -95,8 +96,13 @@ def stream_argument(stream: StreamState | None, context: DeviceContext) -> objec
     return context.call_once(name, stream.handle)
 
 
-def export_address(view: StridedView, consumer: StreamState | None) -> int:
-    """Order `consumer` after our work on device memory, and return the allocation's address."""
+def export_address(
+    view: StridedView, consumer: StreamState | None, *, for_good: bool = False
+) -> int:
+    """Order `consumer` after our work on device memory, and return the allocation's address.
+
+    The caller holds the allocation's export token, or else passes `for_good`.
+    """
     allocation, context = view.allocation, view.allocation.context
     if context.dlpack is None:
         raise CopyRequiredError(
@@ -104,6 +110,11 @@ def export_address(view: StridedView, consumer: StreamState | None) -> int:
             "Copy it with cpu(), or use native()."
         )
     context.require_usable()
+    if not (allocation.block.external or allocation.finalizer is None):
+        residency = residency_of(allocation)
+        with residency.lock:
+            residency.use(allocation, not view.readonly)
+            residency.is_fixed |= for_good
     if not allocation.block.size:
         return 0
     address = context.call_once(context.dlpack.address, allocation.block.handle)

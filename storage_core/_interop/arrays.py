@@ -38,7 +38,7 @@ def to_array(view: StridedView) -> NDArray:
     buffer: Any = PickleBuffer(memory.toreadonly() if view.readonly else memory)
     base = ExportBase(view.shape, view.dtype, buffer, view.start if view.nbytes else 0, strides)
     base.allocation = allocation
-    base.counter = allocation.counter
+    base.tokens = allocation.counter, allocation.export_token()
     if block.pinned_for is not None and block.arrays is not None:
         block.pinned_for.require_usable()  # A forked child may not have these pages.
         block.arrays[weakref.ref(base, block.arrays.pop)] = view.low, view.high
@@ -47,6 +47,6 @@ def to_array(view: StridedView) -> NDArray:
     if block.pending is not None:
         wait_for(None, view, not view.readonly, False)
     # External memory is known by its arrays' bases alone, so that a second import stays apart.
-    if allocation.needs_index and not block.external:
+    if block.needs_index and not block.external:
         export_index.remember(view, allocation.address())
     return base.view(_ndarray)

@@ -25,7 +25,7 @@ def export(view: StridedView) -> dict[str, Any]:
         raise CopyRequiredError("Negative strides are never exported. Call contiguous() first.")
     # The stream that we name must outlive the export, as only the default one is sure to.
     stream = context.default_stream
-    interface = _describe(view, addresses.export_address(view, stream))
+    interface = _describe(view, addresses.export_address(view, stream, for_good=True))
     if not view.size:
         interface["data"] = 0, view.readonly
     return {**interface, "stream": addresses.stream_argument(stream, context)}

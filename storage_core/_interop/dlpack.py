@@ -111,7 +111,8 @@ def _capsule(
             # NumPy's own capsule says all that ours would.
             return array.__dlpack__(max_version=capsules.VERSION if versioned else None)
     else:
-        owner, address = (allocation, allocation.counter), addresses.export_address(view, consumer)
+        owner = allocation, allocation.counter, allocation.export_token()
+        address = addresses.export_address(view, consumer)
     contents = capsules.Contents(
         address + view.start if view.size else 0,
         addresses.dl_device(allocation.context),

@@ -6,7 +6,7 @@ import array
 import bisect
 import mmap
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,11 +21,22 @@ _OWNERS_OF_MEMORY = (bytes, bytearray, array.array, mmap.mmap)
 class ExportBase(np.ndarray[Any, Any]):
     """The `base` of each array that we give out, which owns the allocation."""
 
-    __slots__ = ("allocation", "counter")
+    __slots__ = ("allocation", "tokens")
     __hash__ = object.__hash__  # type: ignore[assignment]
 
     allocation: Allocation
-    counter: object
+    tokens: tuple[object, object]
+
+
+class _Entry(NamedTuple):
+    reference: weakref.ref[Allocation]
+    trips: int
+    readonly: bool
+
+    def allocation(self) -> Allocation | None:
+        """Return the allocation if it is still at this address."""
+        allocation = self.reference()
+        return allocation if allocation is not None and allocation.trips() == self.trips else None
 
 
 class _Index:
@@ -33,27 +44,29 @@ class _Index:
 
     def __init__(self) -> None:
         self.starts: list[int] = []
-        self.entries: dict[int, tuple[weakref.ref[Allocation], bool]] = {}
+        self.entries: dict[int, _Entry] = {}
         self.sweep_at = 64
 
     def add(self, address: int, allocation: Allocation, readonly: bool) -> None:
         if len(self.starts) >= self.sweep_at:
-            self.entries = {start: e for start, e in self.entries.items() if e[0]() is not None}
+            self.entries = {
+                start: e for start, e in self.entries.items() if e.allocation() is not None
+            }
             self.starts = sorted(self.entries)
             self.sweep_at = 2 * len(self.starts) + 64
         known = self.entries.get(address)
         if known is None:
             bisect.insort(self.starts, address)
-        if known is None or known[0]() is None:
-            self.entries[address] = weakref.ref(allocation), readonly
+        if known is None or known.allocation() is None:
+            self.entries[address] = _Entry(weakref.ref(allocation), allocation.trips(), readonly)
 
     def find(self, address: int, nbytes: int) -> tuple[Allocation, int, bool] | None:
         for position in reversed(range(bisect.bisect_right(self.starts, address))):
             start = self.starts[position]
-            reference, readonly = self.entries[start]
-            if (allocation := reference()) is not None:
+            entry = self.entries[start]
+            if (allocation := entry.allocation()) is not None:
                 fits = address + nbytes <= start + allocation.block.size
-                return (allocation, start, readonly) if fits else None
+                return (allocation, start, entry.readonly) if fits else None
             del self.starts[position], self.entries[start]
         return None
 
@@ -66,13 +79,13 @@ def remember(view: StridedView, address: int) -> None:
     """Note that the allocation of `view`, which starts at `address`, has been exported."""
     allocation = view.allocation
     context, block = allocation.context, allocation.block
-    if not (allocation.needs_index and block.size):
+    if not (block.needs_index and block.size):
         return
     with _lock:
         if context not in _indexes:
             _indexes[context] = _Index()
         # Another import of the same external memory may be there first, and may end first.
-        allocation.needs_index = block.external
+        block.needs_index = block.external
         _indexes[context].add(address, allocation, view.readonly and block.external)
 
 

@@ -10,6 +10,7 @@ import sys
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from numpy import ndarray
 
 from storage_core._base import dtypes, layout
 from storage_core._base.dtypes import DType, NDArray, known_dtype
@@ -109,6 +110,8 @@ def wrap_external(external: External) -> Imported:
 
 def wrap_array(array: NDArray) -> Imported:
     """Wrap a NumPy array. For a packed one, NumPy's own flags answer all the checks."""
+    if type(array) is not ndarray:
+        array = array.view(ndarray)  # A subclass may give its attributes other meanings.
     dtype, flags = known_dtype(array.dtype), array.flags
     is_packed = flags.c_contiguous and flags.aligned and array.size
     if dtype is not None and is_packed and (flags.owndata or export_index.is_original(array)):

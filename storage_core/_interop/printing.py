@@ -22,7 +22,10 @@ def values_text(view: StridedView) -> str | None:
     access = Access((view,), ())
     try:
         view.require_values()
-        access.begin(0)
+        access.begin(0, False)
+        residency = view.allocation.residency
+        if residency is not None and residency.is_spilled:
+            view = view.moved_to(residency.host_copy.allocation)  # Raises if it was discarded.
         return _format(view)
     except Exception:
         return None

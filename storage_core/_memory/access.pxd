@@ -10,7 +10,7 @@ from storage_core._runtime.streams cimport StreamState
 @cython.final
 cdef class Access(GuardSet):
     @cython.locals(view=StridedView, pinned_for=DeviceContext)
-    cpdef begin(self, timeout=*)
+    cpdef begin(self, timeout=*, bint bring_back=*)
 
     @cython.locals(view=StridedView)
     cpdef begin_direct(self, StreamState stream, timeout=*)
@@ -20,7 +20,8 @@ cdef class Access(GuardSet):
 
 @cython.locals(stream=StreamState)
 cpdef bint submit(
-    DeviceContext context, StridedView target, StridedView source, function, tuple arguments, int then=*
+    DeviceContext context, StridedView target, StridedView source, function, tuple arguments, int then=*,
+    bint is_partial=*
 ) except -1
 
 cdef _note_step(DeviceContext context, StreamState stream, StridedView target, StridedView source)

@@ -39,17 +39,23 @@ class Access(GuardSet):
 
     __slots__ = ()
 
-    def begin(self, timeout: float | None = None) -> None:
-        """Take the guards of all the views."""
+    def begin(self, timeout: float | None = None, bring_back: bool = True) -> None:
+        """Take the guards of all the views, and bring back those that were spilled.
+
+        A view's block may be looked at only after this, since spilling replaces it.
+        """
         self.acquire(timeout)
         for view in self.views:
             pinned_for = view.allocation.block.pinned_for
             if pinned_for is not None and pinned_for.inherited and view.nbytes:
                 raise inherited_error(f"Memory pinned for {pinned_for.device}")
+            if view.allocation.residency is not None and bring_back and view.nbytes:
+                view.allocation.residency.use(view.allocation, view in self.writes)
 
     def begin_direct(self, stream: StreamState | None, timeout: float | None = None) -> None:
         """Also order the views for any use until `end`, on `stream` or with None by the host."""
-        self.begin(timeout)
+        self.is_users = True
+        self.begin(timeout, True)
         for view in self.reads:
             wait_for(stream, view, False, False)
         for view in self.writes:
@@ -83,14 +89,16 @@ def submit(
     function: Callable[..., object],
     arguments: tuple[object, ...],
     then: int = QUEUE,
+    is_partial: bool = False,
 ) -> bool:
     """Call the backend's `function(*arguments, stream)`, in order with other work on the views.
 
-    Returns False if it declined. The caller holds the guards.
+    Returns False if it declined. The caller holds the guards. `is_partial` says that only some
+    of the target's elements are written.
     """
     stream = context.current_stream()
     if stream is not None or target.allocation.block.pending is not None:
-        wait_for(stream, target, True, target.is_contiguous)
+        wait_for(stream, target, True, target.is_contiguous and not is_partial)
     if source is not None and (stream is not None or source.allocation.block.pending is not None):
         wait_for(stream, source, False, False)
     handle = None if stream is None else stream.handle
@@ -120,7 +128,7 @@ def while_reading(view: StridedView, function: Callable[..., T], *arguments: obj
     """Call `function` under one read guard, so that no thread writes between its steps."""
     access = Access((view,), ())
     try:
-        access.begin()
+        access.begin(None, False)  # A copy to the host can read spilled bytes where they are.
         result = function(*arguments)
         access.end()
     except BaseException:

@@ -7,25 +7,26 @@ from storage_core._runtime.context cimport DeviceContext
 
 @cython.final
 cdef class _Finalizer:
-    cdef Block block
-    cdef object returned
+    cdef public Block block
+    cdef public object returned
 
 @cython.final
 cdef class Allocation:
     cdef object __weakref__
     cdef public DeviceContext context
     cdef public Block block
-    cdef public object counter
+    cdef public object counter, exports, residency
     cdef public tuple guards
-    cdef _Finalizer finalizer
-    cdef public bint needs_index
-
-    cpdef memory(self)
+    cdef readonly _Finalizer finalizer
 
 cpdef hide_from_collector(value)
+
+@cython.locals(allocation=Allocation, live=dict)
 cpdef Allocation allocate(DeviceContext context, nbytes)
 
-@cython.locals(allocation=Allocation)
+cpdef Allocation allocate_scratch(DeviceContext context, nbytes)
+
+@cython.locals(allocation=Allocation, block=Block)
 cpdef Allocation adopt(DeviceContext context, buffer, nbytes, owner)
 
 @cython.locals(allocation=Allocation, finalizer=_Finalizer)

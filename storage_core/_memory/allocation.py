@@ -10,11 +10,13 @@ import sys
 from collections import deque
 from collections.abc import Callable, Hashable
 from typing import Any
+from weakref import ref
 
 import numpy as np
 
 from storage_core._base import cython
 from storage_core._base.dtypes import NDArray
+from storage_core._base.locks import new_lock
 from storage_core._memory.block import Block
 from storage_core._memory.devices import host_context
 from storage_core._memory.pool import Pool
@@ -23,6 +25,9 @@ from storage_core._runtime.meta import MetaHandle
 
 watchers: list[Callable[[Allocation], None]] = []
 """Called with each new allocation from a pool."""
+
+residency_lock = new_lock()
+"""Held to give an allocation its `residency`, or to rely on its having none."""
 
 # Zero-length work never reaches a backend, so this one handle serves every device.
 _NO_MEMORY = MetaHandle(0)
@@ -68,25 +73,68 @@ class Allocation:
         guards: The `GuardSet`s that hold, or wait for, any of its bytes.
         counter: Held by each Storage, Tensor and export and by nothing else, so that its
             reference count is their number.
-        needs_index: Whether an export should note its address, for an import to find it by.
+        exports: Like `counter`, but held by exports alone. None until the first.
+        residency: What `_copy.spilling` knows of it, or None until that has had to look.
     """
 
-    __slots__ = ("__weakref__", "block", "context", "counter", "finalizer", "guards", "needs_index")
+    __slots__ = (
+        "__weakref__",
+        "block",
+        "context",
+        "counter",
+        "exports",
+        "finalizer",
+        "guards",
+        "residency",
+    )
 
     context: DeviceContext
     block: Block
     guards: tuple[Any, ...]
     counter: object
-    needs_index: bool
+    exports: object
+    residency: Any
     finalizer: _Finalizer | None
 
     def release(self) -> None:
         """Return the block now. The frames of a held exception would otherwise keep it."""
+        with residency_lock:
+            residency = self.residency
+            if residency is None:
+                self.return_block()
+                return
+        with residency.lock:  # Another thread may be spilling it.
+            self.return_block()
+            residency.host_copy, residency.is_spilled = None, False
+
+    def return_block(self) -> None:
         finalizer = self.finalizer
         if finalizer is not None and finalizer.block is not None:
             finalizer.block = None
             finalizer.returned.append(self.block)
             self.block = _RELEASED
+
+    def take_block_of(self, other: Allocation) -> None:
+        """Take over the block of a new allocation, having returned its own."""
+        assert self.finalizer is not None
+        assert other.finalizer is not None
+        other.finalizer.block = None
+        self.block = self.finalizer.block = other.block
+
+    def trips(self) -> int:
+        """Count how often it has been spilled, each of which changed its address."""
+        return 0 if self.residency is None else int(self.residency.trips)
+
+    def export_token(self) -> object:
+        """Return what an export must hold, besides the allocation and its `counter`."""
+        if self.exports is None:
+            with residency_lock:
+                if self.exports is None:
+                    self.exports = object()
+        return self.exports
+
+    def has_exports(self) -> bool:
+        return self.exports is not None and sys.getrefcount(self.exports) > _UNCOUNTED
 
     def ref_count(self) -> int:
         return sys.getrefcount(self.counter) - _UNCOUNTED
@@ -127,6 +175,18 @@ def address_of(array: NDArray) -> int:
 
 
 def allocate(context: DeviceContext, nbytes: int) -> Allocation:
+    """Allocate memory for a user, which a limit may spill while no guard is on it."""
+    allocation = allocate_scratch(context, nbytes)
+    live = context.allocations
+    if live is not None:
+        live[ref(allocation, live.pop)] = None
+    if watchers and nbytes:
+        announce(allocation)
+    return allocation
+
+
+def allocate_scratch(context: DeviceContext, nbytes: int) -> Allocation:
+    """Allocate memory that is never spilled, so that it can be used without a guard."""
     if not nbytes:
         return _allocation_of(context, Block(_NO_MEMORY, 0, None, False))
     if context.keepers:
@@ -137,7 +197,9 @@ def allocate(context: DeviceContext, nbytes: int) -> Allocation:
 def allocate_pinned(context: DeviceContext, nbytes: int) -> Allocation:
     """Allocate host memory, page-locked if the device of `context` can do that."""
     if context.pinned_pool is not None and nbytes:
-        return _from_pool(host_context(), context.pinned_pool, nbytes)
+        allocation = _from_pool(host_context(), context.pinned_pool, nbytes)
+        announce(allocation)
+        return allocation
     allocation = allocate(host_context(), nbytes)
     if context.pinned_pool is not None:
         allocation.block.pin_for(context)
@@ -154,8 +216,13 @@ def adopt(context: DeviceContext, buffer: object, nbytes: int, owner: object) ->
     block = Block(handle, nbytes, kept if cython.compiled else hide_from_collector(kept), True)
     allocation = _allocation_of(context, block)
     # Adopted without an owner, device memory could not keep itself alive for a later import.
-    allocation.needs_index = owner is not None or context.is_host
+    block.needs_index = owner is not None or context.is_host
     return allocation
+
+
+def announce(allocation: Allocation) -> None:
+    for watcher in tuple(watchers):
+        watcher(allocation)
 
 
 def _from_pool(context: DeviceContext, pool: Pool, nbytes: int) -> Allocation:
@@ -163,13 +230,11 @@ def _from_pool(context: DeviceContext, pool: Pool, nbytes: int) -> Allocation:
     finalizer.block = None
     finalizer.returned = pool.returned
     finalizer.block = block = pool.take(nbytes)
+    block.needs_index = True
     allocation = _allocation_of(context, block)
     allocation.finalizer = finalizer
     if not cython.compiled:
         allocation.counter = hide_from_collector(finalizer)
-    if watchers:
-        for watcher in tuple(watchers):
-            watcher(allocation)
     return allocation
 
 
@@ -179,7 +244,7 @@ def _allocation_of(context: DeviceContext, block: Block) -> Allocation:
     allocation.block = block
     allocation.guards = ()
     allocation.counter = object()
-    allocation.needs_index = True
+    allocation.exports = allocation.residency = None
     allocation.finalizer = None
     return allocation
 

@@ -4,12 +4,16 @@ cimport cython
 from storage_core._runtime.context cimport DeviceContext
 from storage_core._runtime.streams cimport StreamState
 
+cdef extern from *:
+    ctypedef bint flag "char"  # A bool in one byte.
+
 @cython.final
 cdef class Block:
     cdef public object handle, owner, address
     cdef public dict arrays, pending
     cdef public DeviceContext pinned_for
     cdef public StreamState stream
-    cdef public Py_ssize_t size, counted, age
-    cdef public int prune_at
-    cdef public bint external, exported
+    cdef public Py_ssize_t size, requested, age
+    cdef public int slack
+    cdef public short prune_at
+    cdef public flag external, exported, needs_index

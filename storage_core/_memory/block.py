@@ -24,7 +24,8 @@ class Block:
 
     Attributes:
         size: How many bytes it has.
-        counted: How many of them the statistics count for its present owner.
+        requested: How many of them its present owner asked for.
+        slack: How many it has beyond the size class of that request.
         owner: What the pool frees in the end or, for external memory, what keeps it alive.
         external: Whether someone else allocated it. If so, it is never pooled or freed.
         address: The host address, once known.
@@ -34,6 +35,7 @@ class Block:
         pending: Each queued access, with the event that follows it. None if there is none.
         stream: The stream of all those accesses, or None if they are on several.
         prune_at: How long `pending` may grow before its finished accesses are looked for.
+        needs_index: Whether an export should note its address, for an import to find it by.
         age: Orders the blocks in a cache by when they were dropped.
     """
 
@@ -41,21 +43,25 @@ class Block:
         "address",
         "age",
         "arrays",
-        "counted",
         "exported",
         "external",
         "handle",
+        "needs_index",
         "owner",
         "pending",
         "pinned_for",
         "prune_at",
+        "requested",
         "size",
+        "slack",
         "stream",
     )
 
     def __init__(self, handle: StorageHandle, size: int, owner: Any, external: bool) -> None:
         self.handle = handle
-        self.size = self.counted = size
+        self.size = self.requested = size
+        self.slack = 0
+        self.needs_index = True
         self.owner = owner
         self.external = external
         self.address: int | None = None
@@ -65,6 +71,10 @@ class Block:
         self.pending: dict[PendingAccess, StreamEvent] | None = None
         self.stream: StreamState | None = None
         self.prune_at = self.age = 0
+
+    def counted(self) -> int:
+        """Return how many bytes the statistics count for its present owner."""
+        return self.size - self.slack
 
     def events(self) -> list[StreamEvent]:
         """List the events that follow the queued work."""

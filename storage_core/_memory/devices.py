@@ -64,6 +64,14 @@ def collect(context: DeviceContext) -> None:
 
 
 def empty_cache(context: DeviceContext) -> None:
+    """Free the cached blocks, and the host copies that were kept only to save a later download."""
+    for device in open_contexts() if context.is_host else [context]:
+        if device.spiller is not None:
+            device.spiller.drop_kept_copies()
+    _empty_pools(context)
+
+
+def _empty_pools(context: DeviceContext) -> None:
     context.release_finished(True)
     for pool in _pools(context):
         pool.empty()
@@ -88,7 +96,7 @@ def _add_pools(context: DeviceContext, host: DeviceContext | None) -> None:
 
 
 def _make_room(context: DeviceContext) -> None:
-    empty_cache(context)
+    (empty_cache if context.is_host else _empty_pools)(context)
     if context.is_host or context.pinned_pool is not None:
         # The cpu's cache and every pinned one compete for the same host memory.
         for other in open_contexts():

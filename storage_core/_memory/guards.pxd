@@ -10,7 +10,7 @@ cdef class GuardSet:
     cdef public tuple reads, writes, views
     cdef public object thread, wakeup, yields_until
     cdef public StreamState stream
-    cdef public bint is_held
+    cdef public bint is_held, is_users
 
     @cython.locals(lock=Lock, view=StridedView)
     cpdef acquire(self, timeout)

@@ -46,6 +46,7 @@ class GuardSet:
 
     Attributes:
         views: The views to read, followed by those to write.
+        is_users: Whether a user's `with` block holds it, which may last for any time.
         stream: Where the holder may queue work on those views at any moment, as in `native`.
         wakeup: While it waits, how it is told that its turn has come.
         yields_until: While it waits, when it stops letting writers go first.
@@ -53,6 +54,7 @@ class GuardSet:
 
     __slots__ = (
         "is_held",
+        "is_users",
         "reads",
         "stream",
         "thread",
@@ -69,7 +71,7 @@ class GuardSet:
         self.reads = reads
         self.writes = writes
         self.views = reads + writes
-        self.is_held = False
+        self.is_held = self.is_users = False
         self.stream: StreamState | None = None
         self.wakeup: SimpleQueue[None] | None = None
 
@@ -89,7 +91,10 @@ class GuardSet:
                     view.allocation.guards = alone
                 return
         finally:
-            lock.release()
+            try:
+                lock.release()
+            except RuntimeError:  # Ctrl-C ended the wait for the lock.
+                pass
         self._acquire_among_others(timeout)
 
     def release(self) -> None:
@@ -98,6 +103,7 @@ class GuardSet:
         lock = _lock
         try:
             lock.acquire()
+            self.is_held = False  # Again: it may just have been handed the guards it waited for.
             for view in self.views:
                 allocation = view.allocation
                 guards = allocation.guards
@@ -106,11 +112,16 @@ class GuardSet:
                 elif guards:
                     _hand_over(allocation)
         finally:
-            lock.release()
+            try:
+                lock.release()
+            except RuntimeError:  # Ctrl-C ended the wait for the lock.
+                pass
 
     def _acquire_among_others(self, timeout: float | None) -> None:
         now = time.monotonic()
-        deadline = float("inf") if timeout is None else now + min(timeout, threading.TIMEOUT_MAX)
+        deadline = (
+            float("inf") if timeout is None else now + min(float(timeout), threading.TIMEOUT_MAX)
+        )
         self.yields_until = min(now + _YIELD_SECONDS, deadline)
         try:
             with _lock:
@@ -132,6 +143,9 @@ class GuardSet:
         finally:
             self.wakeup = None
             _waiting.pop(self.thread, None)
+
+    def is_this_threads(self) -> bool:
+        return self.thread == _this_thread.number
 
     def may_go(self) -> bool:
         """Say whether no guard excludes this one, and no waiting writer should go first."""

@@ -11,6 +11,7 @@ from storage_core._memory.guards import GuardSet
 from storage_core._memory.view import StridedView, ranges_overlap
 from storage_core._runtime import streams
 from storage_core._runtime.streams import StreamEvent, StreamState
+from storage_core.errors import BackendError, OutOfMemoryError
 
 # A block's notes are pruned once it has this many. Beyond the second number they are merged,
 # at the price of some needless waits.
@@ -72,11 +73,19 @@ def note(stream: StreamState, view: StridedView, write: bool, keep: bool) -> Non
         pending[view.low, view.high, write, stream] = event
         kept = event.keep(block) if keep and block.external else 0
     finally:
-        lock.release()
-    if len(pending) > block.prune_at:
-        _prune(block)
-    if kept > _MOST_KEPT or (kept and len(stream.owner.keepers) > _FEW_NOTES):
-        view.allocation.context.release_finished(False)
+        try:
+            lock.release()
+        except RuntimeError:  # Ctrl-C ended the wait for the lock.
+            pass
+    try:
+        if len(pending) > block.prune_at:
+            _prune(block)
+        if kept > _MOST_KEPT or (kept and len(stream.owner.keepers) > _FEW_NOTES):
+            view.allocation.context.release_finished(False)
+    except (BackendError, OutOfMemoryError):
+        # Other work has failed, and its event now says so to whoever uses its result. The caller
+        # must go on to note the rest of its views.
+        pass
 
 
 def hold_back_launches(stream: StreamState, view: StridedView) -> None:

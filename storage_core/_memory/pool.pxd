@@ -15,8 +15,10 @@ cdef class Pool:
     cdef DeviceContext _context
     cdef dict _buckets
 
-    @cython.locals(size=Py_ssize_t, block=Block, newest=Block)
     cpdef Block take(self, nbytes)
+
+    @cython.locals(block=Block, newest=Block)
+    cdef Block _try_to_take(self, Py_ssize_t nbytes, Py_ssize_t size)
 
     @cython.locals(mask=Py_ssize_t, padding=Py_ssize_t)
     cdef Py_ssize_t _size_class(self, Py_ssize_t nbytes) except -1

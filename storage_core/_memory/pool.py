@@ -11,11 +11,12 @@ import heapq
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
 from itertools import islice
 from operator import attrgetter
 
+from storage_core._base.fork import after_fork
 from storage_core._base.locks import new_lock
 from storage_core._base.sizes import MIB, format_bytes
 from storage_core._memory.block import Block
@@ -31,7 +32,7 @@ _MOST_POLLS = 16
 # How many blocks are freed at a time, so that emptying a large cache needs no long list.
 _BATCH = 64
 # A request may take a larger block. The unused bytes, or slack, cannot be reclaimed while it lives.
-# So a small request takes up to half as much again, a medium one a quarter, and a large one none.
+# So a small request takes up to 1.5 times its size, a medium one 1.25, and a large one no more.
 _SMALL, _MEDIUM = MIB, 16 * MIB
 # All live blocks together hold at most this much slack, or a 256th of the device.
 _MOST_SLACK = 64 * MIB
@@ -39,6 +40,12 @@ _MOST_SLACK = 64 * MIB
 _STALL_SECONDS = 1.0
 
 _collecting = threading.RLock()
+
+
+@after_fork
+def _forget_other_collections() -> None:
+    global _collecting
+    _collecting = threading.RLock()
 
 
 class Pool:
@@ -49,6 +56,7 @@ class Pool:
             They count as allocated until the next call takes them in.
         allocated: The bytes of live blocks, each counted as its request rounded to a size class.
         slack: What the live blocks hold beyond that.
+        spill: If set, moves about that many live bytes to the host, and says if it moved any.
     """
 
     def __init__(
@@ -68,6 +76,7 @@ class Pool:
         self.lock = new_lock()
         self.allocated = self.cached = self.slack = self.peak = self.hits = self.misses = 0
         self.limit = UNLIMITED
+        self.spill: Callable[[int], bool] | None = None
         self._name = name
         self._context = context
         self._create = create
@@ -87,6 +96,13 @@ class Pool:
                 f"{format_bytes(self._largest)}. Split the data."
             )
         size = self._size_class(nbytes)
+        while True:
+            block = self._try_to_take(nbytes, size)
+            if block is not None:
+                return block
+
+    def _try_to_take(self, nbytes: int, size: int) -> Block | None:
+        """Return a block, or None after making room for another try."""
         try:
             self.lock.acquire()
             self._take_in()
@@ -100,15 +116,18 @@ class Pool:
             else:
                 block = self._search(size)
             if block is not None:
-                block.counted = size
+                block.requested, block.slack = nbytes, block.size - size
                 self.cached -= block.size
-                self.slack += block.size - size
+                self.slack += block.slack
                 self.allocated += size
                 self.hits += 1
                 if self.allocated > self.peak:
                     self.peak = self.allocated
         finally:
-            self.lock.release()
+            try:
+                self.lock.release()
+            except RuntimeError:  # Ctrl-C ended the wait for the lock.
+                pass
         # Trimming comes second, since it might free the very block that is wanted.
         if self.cached and self._excess() > 0:
             try:
@@ -120,14 +139,19 @@ class Pool:
         if block is not None:
             return block
         if self._exported.wait_if_due(size, self._excess() > 0):
-            return self.take(nbytes)
+            return None
         before = self.allocated
+        if size > self.limit - before and self._spill_for(size):
+            return None  # A spilled block may suit as it is, and then none is freed or allocated.
         try:
-            return self._allocate(size)
+            block = self._allocate(size)
         except OutOfMemoryError:
-            if self._allocated_after_collection() >= before:
-                raise
-        return self._allocate(size)
+            is_full = size <= self.limit - before
+            if (is_full and self._spill_for(size)) or self._allocated_after_collection() < before:
+                return None
+            raise
+        block.requested = nbytes
+        return block
 
     def collect(self) -> None:
         """Take in the returned blocks, and free idle ones until the cache is within its bound."""
@@ -148,10 +172,11 @@ class Pool:
         nbytes -= self._free_idle(nbytes, UNLIMITED)
         while nbytes > 0:
             with self.lock:
-                oldest = list(islice(self._oldest_first(), _BATCH))
+                oldest = self._oldest(_BATCH)
+                if not oldest:
+                    self.cached = 0  # Ctrl-C can leave the count ahead of the blocks.
+                    return
                 events = [(block.size, block.events()) for block in oldest]
-            if not oldest:
-                return
             awaited = 0
             for size, pending in events:
                 for event in pending:
@@ -161,6 +186,12 @@ class Pool:
                     break
             self._free_idle(awaited, UNLIMITED)
             nbytes -= awaited
+
+    def in_use(self) -> int:
+        """Return `allocated`, less the blocks that have been dropped since the last call."""
+        with self.lock:
+            self._take_in()
+            return self.allocated
 
     def restart(self) -> None:
         """Empty the cache of a forked child. Another thread may have been in the middle of it."""
@@ -185,8 +216,8 @@ class Pool:
                 room = min(self._exported.add(block), self._most_cached)
                 self._floor = max(self._floor, room)
             size = block.size
-            self.allocated -= block.counted
-            self.slack -= size - block.counted
+            self.allocated -= size - block.slack
+            self.slack -= block.slack
             self.cached += size
             block.age = self._clock = self._clock + 1
             bucket = self._buckets.get(size)
@@ -202,11 +233,11 @@ class Pool:
         while True:
             bucket = self._buckets.get(size)
             if bucket:
-                if _suits(bucket[-1], stream):
-                    return bucket.pop()
+                newest = bucket[-1]
+                if _suits(newest, stream) and _remove(bucket, newest):
+                    return newest
                 for block in list(islice(bucket, _MOST_POLLS)):
-                    if _suits(block, stream):
-                        bucket.remove(block)
+                    if _suits(block, stream) and _remove(bucket, block):
                         return block
             if size >= min(largest, self._largest):
                 return None
@@ -216,7 +247,8 @@ class Pool:
 
     def _slack_allowed(self, size: int) -> int:
         is_tight = self.limit != UNLIMITED or self.allocated > self._total // 2 - size
-        if is_tight or size > _MEDIUM:
+        # A device of unknown size may be nearly full at any time.
+        if is_tight or size > (_SMALL if self._total == UNLIMITED else _MEDIUM):
             return 0
         most = size // 2 if size <= _SMALL else size // 4
         return min(most, min(_MOST_SLACK, self._total // 256) - self.slack)
@@ -244,6 +276,13 @@ class Pool:
             self.misses += 1
         return block
 
+    def _spill_for(self, size: int) -> bool:
+        """Have live allocations moved to the host, if that is allowed and could make room."""
+        if self.spill is None or size > self.limit:
+            return False
+        over_limit = self.allocated + size - self.limit
+        return self.spill(over_limit if over_limit > 0 else size)
+
     def _allocated_after_collection(self) -> int:
         """Run the cycle collector, since some blocks may be held only by garbage."""
         # A collection does nothing while another thread's is running, so wait a while for that.
@@ -253,9 +292,7 @@ class Pool:
         finally:
             if is_locked:
                 _collecting.release()
-        with self.lock:
-            self._take_in()
-            return self.allocated
+        return self.in_use()
 
     def _reserve(self, size: int) -> None:
         """Count `size` as allocated, freeing cached blocks if the limit requires it."""
@@ -297,50 +334,56 @@ class Pool:
         """Keep a host that runs ahead of its device from filling it with dropped, busy blocks."""
         while self.cached > max(max(self.peak, size) * 2, self._floor, MIB):
             with self.lock:
-                oldest = next(self._oldest_first(), None)
-            if oldest is None or not _finishes_soon(oldest):
+                oldest = self._oldest(1)
+            if not oldest or not _finishes_soon(oldest[0]):
                 return
             if not self._free_idle(self._excess(), _MOST_POLLS):
                 return
 
-    def _oldest_first(self) -> Iterator[Block]:
-        return heapq.merge(*filter(None, list(self._buckets.values())), key=attrgetter("age"))
+    def _oldest(self, count: int) -> list[Block]:
+        heads = [list(islice(bucket, count)) for bucket in list(self._buckets.values()) if bucket]
+        return list(islice(heapq.merge(*heads, key=attrgetter("age")), count))
 
     def _free_idle(self, nbytes: int, most_polls: int) -> int:
         """Free about `nbytes` of the oldest idle blocks, and return how much that came to."""
-        freed = 0
-        while freed < nbytes:
+        freed, busy = 0, set[Block]()
+        while freed < nbytes and len(busy) < most_polls:
             # The stack frees each block after the lock is released, even if one `free` raises.
             with ExitStack() as frees, self.lock:
-                victims = self._choose_idle(nbytes - freed, most_polls)
-                for block in victims:
-                    self._buckets[block.size].remove(block)
-                    self.cached -= block.size
-                    freed += block.size
-                    frees.callback(self._context.call_once, block.owner.free)
-            if len(victims) < _BATCH:
-                break
+                # A block too large ever to stay would otherwise push all the others out first.
+                too_large = [
+                    block
+                    for size, bucket in list(self._buckets.items())
+                    if size > self._most_cached
+                    for block in list(islice(bucket, _BATCH))
+                ]
+                oldest = self._oldest(_BATCH + 2 * len(busy))
+                candidates = [b for b in dict.fromkeys(too_large + oldest) if b not in busy]
+                if not candidates:
+                    break
+                for block in candidates:
+                    is_wanted = freed < nbytes or block.size > self._most_cached
+                    if not is_wanted or len(busy) >= most_polls:
+                        break
+                    if not block.is_idle():
+                        busy.add(block)
+                    elif _remove(self._buckets[block.size], block):
+                        self.cached -= block.size
+                        freed += block.size
+                        frees.callback(self._context.call_once, block.owner.free)
         return freed
 
-    def _choose_idle(self, nbytes: int, most_polls: int) -> list[Block]:
-        victims: dict[Block, None] = {}
-        # A block too large ever to stay would otherwise push all the others out first.
-        for size, bucket in list(self._buckets.items()):
-            for block in list(islice(bucket, _BATCH)) if size > self._most_cached else ():
-                if block.is_idle():
-                    victims[block] = None
-                    nbytes -= size
-        for block in self._oldest_first():
-            if nbytes <= 0 or most_polls <= 0 or len(victims) >= _BATCH:
-                break
-            if block in victims:
-                continue
-            if block.is_idle():
-                victims[block] = None
-                nbytes -= block.size
-            else:
-                most_polls -= 1
-        return list(victims)
+
+def _remove(bucket: deque[Block], block: Block) -> bool:
+    """Take a block out, unless a finalizer that ran since it was chosen has taken it."""
+    if bucket and bucket[-1] is block:
+        bucket.pop()
+        return True
+    try:
+        bucket.remove(block)
+    except ValueError:
+        return False
+    return True
 
 
 def _suits(block: Block, stream: StreamState | None) -> bool:

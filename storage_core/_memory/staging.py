@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from storage_core._base import fork
 from storage_core._base.locks import new_lock
 from storage_core._base.sizes import MIB
-from storage_core._memory.allocation import Allocation, allocate, allocate_pinned
+from storage_core._memory.allocation import Allocation, allocate_pinned, allocate_scratch, announce
 from storage_core._memory.devices import STAGING_BYTES
 from storage_core._memory.view import BYTE, StridedView, flat_view
 from storage_core._runtime.context import DeviceContext
@@ -98,7 +98,9 @@ def host_buffer(context: DeviceContext, nbytes: int) -> Iterator[StridedView]:
 
 def scratch(context: DeviceContext, nbytes: int) -> Scratch:
     """Give bytes on a device to a `with` block."""
-    return Scratch(allocate(context, nbytes), nbytes)
+    allocation = allocate_scratch(context, nbytes)
+    announce(allocation)
+    return Scratch(allocation, nbytes)
 
 
 def pinned_scratch(context: DeviceContext, nbytes: int) -> Scratch:

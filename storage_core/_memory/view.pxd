@@ -3,9 +3,7 @@
 cimport cython
 from storage_core._memory.allocation cimport Allocation
 from storage_core._base.layout cimport c_strides
-
-cdef extern from *:
-    ctypedef bint flag "char"  # A bool in one byte.
+from storage_core._memory.block cimport flag
 
 @cython.final
 cdef class StridedView:

@@ -13,7 +13,12 @@ from storage_core._base import cython, dtypes, layout
 from storage_core._base.dtypes import DType, NDArray
 from storage_core._base.layout import Axes, c_strides
 from storage_core._memory.allocation import Allocation
-from storage_core.errors import DeviceMismatchError, MetaStorageError, ReadOnlyError
+from storage_core.errors import (
+    DeviceMismatchError,
+    InvalidArgumentError,
+    MetaStorageError,
+    ReadOnlyError,
+)
 
 BYTE = dtypes.resolve("uint8")
 _UNIT_STRIDE = (1,)
@@ -84,6 +89,10 @@ class StridedView:
             self.allocation, self.start, self.dtype, self.shape, self.strides, readonly
         )
 
+    def moved_to(self, allocation: Allocation) -> StridedView:
+        """Return the same elements of a copy of the allocation."""
+        return strided_view(allocation, self.start, self.dtype, self.shape, self.strides, True)
+
     def without_repeats(self) -> StridedView:
         """Shorten to one element each axis whose stride is zero."""
         axes = zip(self.shape, self.strides, strict=True)
@@ -148,6 +157,15 @@ class StridedView:
     def require_writable(self) -> None:
         if self.readonly:
             raise ReadOnlyError("The storage is read-only. Write to a clone() of it instead.")
+        if (
+            not self.is_contiguous
+            and 0 in self.strides
+            and self.without_repeats().nbytes < self.nbytes
+        ):
+            raise InvalidArgumentError(
+                f"Shape {self.shape} with strides {self.strides} shows one element in several "
+                "places, so it cannot be written. Write to a clone() of it instead."
+            )
 
     def require_host(self) -> None:
         context = self.allocation.context

@@ -8,6 +8,7 @@ cdef class DeviceContext:
     cdef dict __dict__
     cdef public object device, pool, pinned_pool, keepers, entered
     cdef public object host_memory, adoption, fill, convert, gather, strided_copy
+    cdef public dict allocations
     cdef public StreamState default_stream, all_streams
     cdef public bint is_host, is_meta, inherited, has_many_streams
 

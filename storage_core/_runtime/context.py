@@ -54,6 +54,8 @@ class DeviceContext:
         keepers: The events that keep external memory alive, oldest first.
         pool: The cache of device blocks, and `pinned_pool` that of the host blocks which this
             device has pinned, if it can. The memory layer sets both.
+        allocations: Weak references to those that could be spilled. None on cpu and meta.
+        spiller: What spills them, once there has been any need.
         make_room: Empties the caches that could hold what this device is short of.
     """
 
@@ -75,6 +77,8 @@ class DeviceContext:
         self.pool: Any = None
         self.pinned_pool: Any = None
         self.make_room: Callable[[], None] = lambda: None
+        self.allocations: dict[Any, None] | None = None if self.is_host or self.is_meta else {}
+        self.spiller: Any = None
         self.uploaded = self.downloaded = 0
         self._wrapped: WeakValueDictionary[int, StreamState] = WeakValueDictionary()
         self._counter_lock = new_lock()

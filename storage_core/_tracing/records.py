@@ -29,14 +29,15 @@ class Site(NamedTuple):
 class Lifetime:
     """One allocation, from `began` to `ended` on the `perf_counter` clock."""
 
-    __slots__ = ("_reference", "began", "ended", "memory", "nbytes", "site")
+    __slots__ = ("_reference", "_trips", "began", "ended", "memory", "nbytes", "site")
 
     def __init__(self, allocation: Allocation) -> None:
         pinned_for = allocation.block.pinned_for
         self.memory = (
             f"pinned for {pinned_for.device}" if pinned_for else str(allocation.context.device)
         )
-        self.nbytes = allocation.block.counted
+        self.nbytes = allocation.block.counted()
+        self._trips = allocation.trips()
         self.site = calling_site()
         self.began = time.perf_counter()
         self.ended: float | None = None
@@ -46,8 +47,10 @@ class Lifetime:
         """Return the allocation if it still has its block."""
         reference = self._reference
         allocation = None if reference is None else reference()
-        if allocation is not None and not allocation.block.size:
-            # A failed call has released it, and only its exception keeps the object.
+        if allocation is not None and (
+            not allocation.block.size or self._trips != allocation.trips()
+        ):
+            # It was spilled, or a failed call has released it and only its exception keeps it.
             self._end(reference)
             return None
         return allocation

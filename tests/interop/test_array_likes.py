@@ -125,3 +125,8 @@ def test_a_mask_is_never_dropped(use):
 
 def test_masked_arrays_with_nothing_masked_are_data():
     assert sc.asstorage([np.ma.array([1, 2]), np.ma.array([3, 4])]).tolist() == [1, 2, 3, 4]
+
+
+def test_a_masked_array_with_nothing_masked_is_data():
+    for _ in range(2):  # The first use of a dtype takes another path.
+        assert sc.asstorage(np.ma.array([1.0, 2.0])).tolist() == [1, 2]

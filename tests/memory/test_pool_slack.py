@@ -46,9 +46,15 @@ def test_the_smallest_cached_block_up_to_half_as_large_again_is_reused(spy, cach
 @pytest.mark.parametrize(
     ("wanted", "cached", "taken"), [(2048, 2560, 2560), (2048, 2688, 2048), (17408, 18432, 17408)]
 )
-def test_a_larger_request_takes_less_slack_or_none(spy, wanted, cached, taken):
+def test_a_larger_request_takes_less_slack_or_none(install_backend, wanted, cached, taken):
+    spy = Spy(install_backend, total_bytes=2**34)
     cache(spy, cached)
     assert block_size(take(spy, wanted)) == taken
+
+
+def test_a_device_of_unknown_size_gives_no_slack_to_a_medium_request(spy):
+    cache(spy, 2560)
+    assert block_size(take(spy, 2048)) == 2048
 
 
 def test_statistics_count_the_rounded_request_and_not_the_block(spy):

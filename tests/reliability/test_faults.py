@@ -176,3 +176,30 @@ def test_work_that_failed_on_its_stream_is_never_read_as_a_result(install_backen
             read()
     target.fill(1)
     assert target.tolist() == [1] * 64
+
+
+def test_another_streams_failure_does_not_free_a_block_under_its_copy(install_backend):
+    spy = Spy(install_backend, *EVERYTHING)
+    target, source = sc.empty(64, "uint8", spy.first), sc.zeros(1, "uint8", spy.first)
+    failing, healthy = sc.stream(spy.first), sc.stream(spy.first)
+    sc.synchronize(spy.first)
+    with failing:
+        for index in range(16):
+            target[index : index + 1].fill(1)
+    with healthy, spy.failing(OSError("lost"), only="event.done") as fault:
+        target[32:33].copy_from(source)
+    assert fault.hit
+    del source
+    sc.empty_cache(spy.first)
+    assert not healthy.native.queue, "its block was freed with the copy still queued"
+    assert target[32:33].tolist() == [0]
+
+
+def test_a_driver_may_run_out_of_memory_while_the_pool_polls_it(install_backend):
+    spy = Spy(install_backend, *EVERYTHING)
+    storages = [sc.zeros(256, device=spy.first) for _ in range(3)]
+    del storages
+    with spy.failing(MemoryError("no event"), only="stream.record") as fault:
+        sc.reset_peak(spy.first)
+    assert fault.hit
+    require_balanced(spy)

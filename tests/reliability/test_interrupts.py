@@ -153,3 +153,17 @@ def test_an_interrupt_at_any_moment_leaves_no_guard_and_the_next_call_works(inst
         job(target, source)
         assert target.tolist() == source.tolist() == [2] * 8, place
     assert nth > 15
+
+
+@pytest.mark.pure_python
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_an_interrupt_in_the_pool_never_makes_a_later_allocation_hang(install_backend):
+    for nth in itertools.count(1):
+        device = Spy(install_backend).first
+        sc.empty(256, device=device)
+        if interrupt_at(nth, sc.empty, 256, "float32", device) is None:
+            break
+        sc.set_limit(device, 4096)
+        refusal = start(lambda device=device: sc.empty(2048, device=device))
+        assert isinstance(refusal.exception(PATIENCE_SECONDS), sc.OutOfMemoryError)
+    assert nth > 10

@@ -11,6 +11,7 @@ from tests.testing import right
 
 FAST_PATHS = (backend.Fill, backend.Convert, backend.Gather, backend.PeerCopy)
 EVERYTHING = (backend.Streams, backend.Pinning, backend.Adoption, *FAST_PATHS)
+EVERYTHING += (backend.StridedCopy, backend.BatchCopy)
 
 _LABELS = {
     right.Handle: "",
@@ -19,6 +20,7 @@ _LABELS = {
     right.Event: "event.",
 }
 _MOVES = {"write", "read", "copy_from", "copy_peer", "fill", "convert", "gather"}
+_MOVES |= {"copy_strided", "copy_batch"}
 
 
 class Spy:

@@ -327,6 +327,68 @@ def foreign_memory_outlives_our_work_on_it():
     assert values(clone) == {OLD}
 
 
+# Events and spilling
+
+
+@scenario
+def a_stream_follows_an_event_and_so_does_the_host():
+    for on_host in (False, True):
+        buffer, first, second = foreign.Buffer(N, OLD), sc.stream("cuda"), sc.stream("cuda")
+        foreign.set_slowly(buffer.address, N, NEW, first.native)
+        event = first.record()
+        if on_host:
+            event.synchronize()
+        else:
+            second.wait(event)
+        assert foreign.read(buffer.address, N, second.native) == {NEW}
+
+
+@scenario
+def a_device_without_streams_waits_for_an_event_on_the_host():
+    buffer, stream = foreign.Buffer(N, OLD), sc.stream("cuda")
+    foreign.set_slowly(buffer.address, N, NEW, stream.native)
+    sc.current_stream("cpu").wait(stream.record())
+    assert foreign.read(buffer.address, N, foreign.new_stream()) == {NEW}
+
+
+@scenario
+def an_event_that_failed_is_never_taken_for_done():
+    simulator = need_simulator()
+    with slow_stream() as stream:
+        event = stream.record()
+    for ask in (event.synchronize, event.done):
+        with simulator.failing(only="eventSynchronize"), pytest.raises(sc.BackendError):
+            ask()
+
+
+@scenario
+def a_spill_follows_our_work_and_later_work_follows_its_return():
+    storage = being_filled()
+    sc.spill(storage)
+    resident(OLD)
+    with slow_stream():
+        sc.prefetch(storage)
+    assert values(storage.clone()) == {NEW}
+
+
+@scenario
+def a_spill_is_complete_on_return():
+    storage = resident(NEW)
+    with slow_stream():
+        sc.spill(storage)
+    assert set(storage._view.allocation.residency.host_copy.memory()) == {NEW}
+
+
+@scenario
+def a_spill_follows_the_kernel_of_a_consumer_that_has_let_go():
+    storage, consumer = resident(OLD), foreign.new_stream()
+    address = foreign.address_of(storage)
+    storage.__dlpack__(stream=consumer.ptr)
+    foreign.set_slowly(address, N, NEW, consumer)
+    sc.spill(storage)
+    assert values(storage) == {NEW}
+
+
 # Blocks that were dropped
 
 

@@ -23,6 +23,7 @@ MODULES = [
     "storage_core._memory.pool",
     "storage_core._memory.staging",
     "storage_core._copy.routes",
+    "storage_core._copy.spilling",
     "storage_core_gpu.runtime.streams",
 ]
 MUTANTS = [] if IS_COMPILED else [mutant for module in MODULES for mutant in mutants_of(module)]
