@@ -172,20 +172,31 @@ class Spiller:
         """Spill about `nbytes` of idle allocations, and say whether there is now more room."""
         deadline, before = time.monotonic() + _BUSY_SECONDS, self._context.pool.in_use()
         while True:
-            movable = [one for one in self._live() if one.block.size and not obstacle_to(one)]
-            movable.sort(key=lambda one: residency_of(one).time_to_next_use(), reverse=True)
-            freed = 0
-            for allocation in movable:
-                freed += self._spill_if_idle(allocation)
-                if freed >= nbytes:
-                    break
-            is_busy = any(_is_used_by_another_thread(one) for one in movable)
-            if freed or not is_busy or time.monotonic() > deadline:
-                return freed > 0
-            movable.clear()  # The list must not keep what its users drop meanwhile.
-            time.sleep(0.001)
-            if self._context.pool.in_use() < before:
+            freed, is_busy = self._spill_idle(nbytes)
+            if freed or self._context.pool.in_use() < before:
                 return True
+            if not is_busy or time.monotonic() > deadline:
+                return False
+            time.sleep(0.001)
+
+    def _spill_idle(self, nbytes: int) -> tuple[int, bool]:
+        """Return how much was spilled, and whether other threads are using what else could be."""
+        resident, is_busy = [], False
+        for allocation in self._live():
+            guards = allocation.guards
+            if obstacle_to(allocation) or any(holder.is_this_threads() for holder in guards):
+                continue
+            if allocation.block.size:
+                resident.append(allocation)
+            elif guards:
+                is_busy = True  # It is on its way back, and has taken its room already.
+        resident.sort(key=lambda one: residency_of(one).time_to_next_use(), reverse=True)
+        freed = 0
+        for allocation in resident:
+            freed += self._spill_if_idle(allocation)
+            if freed >= nbytes:
+                break
+        return freed, is_busy or bool(resident)
 
     def _spill_if_idle(self, allocation: Allocation) -> int:
         state = residency_of(allocation)
@@ -246,8 +257,3 @@ def obstacle_to(allocation: Allocation) -> str | None:
     if allocation.has_exports():
         return "another library still has it. Drop that array first"
     return None
-
-
-def _is_used_by_another_thread(allocation: Allocation) -> bool:
-    guards = allocation.guards
-    return bool(guards) and not any(holder.is_this_threads() for holder in guards)

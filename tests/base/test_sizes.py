@@ -43,7 +43,7 @@ def test_an_amount_is_written_in_the_largest_unit_that_it_fills(nbytes, text):
     assert format_bytes(nbytes) == text
 
 
-@pytest.mark.parametrize("count", [2.0, "2", None, True, (2,), np.float32(2)])
+@pytest.mark.parametrize("count", [2.0, "2", None, True, (2.0,), np.float32(2)])
 def test_a_size_is_an_integer(count):
     for attempt in (sc.empty, sc.zeros, lambda count: sc.zeros(4).slice(0, count)):
         with pytest.raises(sc.InvalidArgumentError):

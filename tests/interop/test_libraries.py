@@ -77,7 +77,7 @@ def test_read_only_memory_is_still_read_only_when_it_returns_from_torch():
     [
         (lambda: torch.ones(2).to_sparse(), sc.CopyRequiredError, "layout"),
         (lambda: torch.ones(2, device="meta"), sc.InvalidArgumentError, "meta"),
-        (lambda: torch.ones(2).to(torch.float8_e4m3fnuz), sc.UnsupportedDTypeError, "code 11"),
+        (lambda: torch.empty(2, dtype=torch.float4_e2m1fn_x2), sc.UnsupportedDTypeError, "code 17"),
         (lambda: [torch.ones(2, dtype=torch.bfloat16)], sc.InvalidArgumentError, "BFloat16"),
         (lambda: jax.device_put(np.ones(2, "int4")), sc.InvalidArgumentError, "DLPack"),
         (lambda: pa.array([1, None]), sc.InvalidArgumentError, "nulls"),
