@@ -13,9 +13,9 @@ from storage_core._base import build as _build  # noqa: F401
 from storage_core import _aliases, pickles  # noqa: F401
 from storage_core._base import fork as _fork
 from storage_core._base.device import Device
-from storage_core._blocks import NativeView, native
 from storage_core._creation import asstorage, astensor, empty, from_dlpack, from_native, full, zeros
 from storage_core._runtime.registry import BackendStatus, backends, devices, is_available
+from storage_core._scopes import NativeView, native
 from storage_core._spill import prefetch, spill
 from storage_core._stats import MemoryStats, empty_cache, memory_stats, reset_peak, set_limit
 from storage_core._storage import Storage

@@ -11,13 +11,13 @@ import numpy as np
 from storage_core._base.device import Device, DeviceLike
 from storage_core._base.dtypes import DType, DTypeLike, NDArray, pattern_of, resolve
 from storage_core._base.sizes import as_size
-from storage_core._blocks import array_block
 from storage_core._copy.operations import duplicate, fill
 from storage_core._copy.routes import NON_BLOCKING
 from storage_core._interop import printing, serial
 from storage_core._interop.exportable import Exportable
 from storage_core._memory.devices import get_context
 from storage_core._memory.view import StridedView
+from storage_core._scopes import array_scope
 from storage_core._writes import SCALARS
 from storage_core.errors import InvalidArgumentError
 
@@ -76,11 +76,11 @@ class BaseArray(Exportable):
 
     def reading(self, *, timeout: float | None = None) -> AbstractContextManager[NDArray]:
         """Hold a read guard for a `with` block, and give it a read-only array. cpu only."""
-        return array_block(self._view, False, timeout)
+        return array_scope(self._view, False, timeout)
 
     def writing(self, *, timeout: float | None = None) -> AbstractContextManager[NDArray]:
         """Hold a write guard for a `with` block, and give it an array. cpu only."""
-        return array_block(self._view, True, timeout)
+        return array_scope(self._view, True, timeout)
 
     def clone(self) -> Self:
         """Return an independent, writable, contiguous copy, made on the device."""

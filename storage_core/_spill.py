@@ -46,7 +46,7 @@ def spill(x: object, *, discard: bool = False) -> None:
             _require_whole(view)
     access = Access((), tuple(map(whole_of, allocations)))
     try:
-        access.begin(None, False)
+        access.begin(None, bring_back=False)
         _move_out(allocations, bool(discard))
         access.end()
     except BaseException:
@@ -65,7 +65,7 @@ def prefetch(x: object) -> None:
             # A guard on no bytes waits for nobody, and keeps a limit from spilling it meanwhile.
             access = Access((whole_of(allocation).part(0, 0),), ())
             try:
-                access.begin(None, False)
+                access.begin(None, bring_back=False)
                 allocation.residency.prefetch(allocation)
             finally:
                 access.end()

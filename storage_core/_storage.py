@@ -13,13 +13,13 @@ from storage_core._base.device import DeviceLike
 from storage_core._base.dtypes import DType, DTypeLike
 from storage_core._base.indexing import clamp
 from storage_core._base.sizes import as_integer, as_size
-from storage_core._blocks import NativeView, native_block
 from storage_core._copy.operations import copy, duplicate
 from storage_core._copy.routes import NON_BLOCKING
 from storage_core._interop.data import import_data, release_on_error
 from storage_core._interop.external import alignment_of
 from storage_core._memory.devices import get_context, host_context
 from storage_core._memory.view import StridedView, flat_view
+from storage_core._scopes import NativeView, native_scope
 from storage_core._writes import require_dtype
 from storage_core.errors import (
     InvalidArgumentError,
@@ -155,7 +155,7 @@ class Storage(BaseArray):
 
         Work queued on that stream inside the block is ordered with all other use of the window.
         """
-        return native_block(self._view, bool(write), timeout)
+        return native_scope(self._view, bool(write), timeout)
 
     def _like(self, view: StridedView) -> Storage:
         return storage_of(view)

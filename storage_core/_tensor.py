@@ -17,12 +17,12 @@ from storage_core._base.dtypes import DType, DTypeLike
 from storage_core._base.indexing import as_axes, as_variadic_axes, complete_shape, permute, select
 from storage_core._base.layout import Axes
 from storage_core._base.sizes import as_integer
-from storage_core._blocks import NativeView, native_block, require_launchable
 from storage_core._copy.operations import copy as copy_elements
 from storage_core._copy.operations import duplicate
 from storage_core._copy.routes import NON_BLOCKING
 from storage_core._interop.data import import_data, release_on_error
 from storage_core._memory.view import StridedView, packed_view, strided_view
+from storage_core._scopes import NativeView, native_scope, require_launchable
 from storage_core._storage import Storage, require_aligned, storage_of
 from storage_core.errors import (
     CopyRequiredError,
@@ -277,7 +277,7 @@ class Tensor(BaseArray):
     ) -> AbstractContextManager[NativeView]:
         """Like `storage_core.native` for this Tensor alone, whose view the block is given."""
         require_launchable(self._view, strided)
-        return native_block(self._view, bool(write), timeout)
+        return native_scope(self._view, bool(write), timeout)
 
     def __copy__(self) -> Self:
         return self._as_own_class(_viewed(self, self._view), None)

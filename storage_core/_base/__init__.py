@@ -1,1 +1,1 @@
-"""Device names, dtypes, shapes and sizes. Nothing here touches memory or a driver."""
+"""What all layers need: device names, dtypes, shapes, sizes, locks, fork and the build in use."""

@@ -40,7 +40,7 @@ def convert(target: StridedView, source: StridedView, flags: int = 0) -> None:
                 routes.copy_bytes(scratch, before)
                 convert(after, scratch.part(0, before.nbytes, before.dtype))
     if origin.is_host and not flags & routes.NON_BLOCKING:
-        wait_for(None, target, False, False)
+        wait_for(None, target, write=False, replace=False)
 
 
 def convert_beyond_link(target: StridedView, source: StridedView, flags: int) -> bool:

@@ -9,7 +9,7 @@ from storage_core._memory.allocation cimport Allocation, allocate
 from storage_core._memory.view cimport StridedView, packed_view
 from storage_core._runtime.context cimport DeviceContext
 
-@cython.locals(to=DeviceContext, origin=DeviceContext, access=Access, began=double)
+@cython.locals(target_context=DeviceContext, source_context=DeviceContext, access=Access, began=double)
 cpdef copy(StridedView target, StridedView source, int flags=*)
 
 @cython.locals(allocation=Allocation, target=StridedView)

@@ -25,19 +25,19 @@ def copy(target: StridedView, source: StridedView, flags: int = 0) -> None:
     The two have as many elements, and the same shape unless one is contiguous. If they overlap,
     all of the source is read first. `flags` are those of `routes`.
     """
-    to, origin = target.allocation.context, source.allocation.context
-    if origin.is_meta and not to.is_meta:
+    target_context, source_context = target.allocation.context, source.allocation.context
+    if source_context.is_meta and not target_context.is_meta:
         source.require_values()
     began = time.perf_counter() if watchers else 0.0
     access = Access((source,), (target,))
     try:
-        access.begin(None, not to.is_host)
-        if to.is_host and source.allocation.residency is not None and source.nbytes:
+        access.begin(None, bring_back=not target_context.is_host)
+        if target_context.is_host and source.allocation.residency is not None and source.nbytes:
             source = source.allocation.residency.for_host(source)
-            origin = source.allocation.context
-        if to.is_meta or not target.nbytes:
-            if origin.is_host and to.is_meta:
-                to.count_transfer(target.nbytes, 0)
+            source_context = source.allocation.context
+        if target_context.is_meta or not target.nbytes:
+            if source_context.is_host and target_context.is_meta:
+                target_context.count_transfer(target.nbytes, 0)
         elif not (target.is_contiguous and source.is_contiguous):
             copy_strided(target, source, flags)
         elif target.dtype is not source.dtype:
@@ -45,9 +45,11 @@ def copy(target: StridedView, source: StridedView, flags: int = 0) -> None:
                 convert(target, source, flags)
             else:
                 copy_strided(target, source, flags)  # It copies the source aside first.
-        elif to is origin and target.distance_from(source) is None:
+        elif target_context is source_context and target.distance_from(source) is None:
             arguments = target.start, source.allocation.block.handle, source.start, target.nbytes
-            submit(to, target, source, target.allocation.block.handle.copy_from, arguments)
+            submit(
+                target_context, target, source, target.allocation.block.handle.copy_from, arguments
+            )
         else:
             routes.copy_bytes(target, source, flags)
         access.end()
@@ -55,12 +57,14 @@ def copy(target: StridedView, source: StridedView, flags: int = 0) -> None:
         access.end()
         raise
     if began and target.nbytes:
-        announce(origin, to, target.nbytes, began)
+        announce(source_context, target_context, target.nbytes, began)
 
 
-def announce(origin: DeviceContext, to: DeviceContext, nbytes: int, began: float) -> None:
+def announce(
+    source_context: DeviceContext, target_context: DeviceContext, nbytes: int, began: float
+) -> None:
     for watcher in tuple(watchers):
-        watcher(origin, to, nbytes, began)
+        watcher(source_context, target_context, nbytes, began)
 
 
 def duplicate(

@@ -55,9 +55,9 @@ def prepare_for_host(
     target: StridedView, source: StridedView | None, *, is_partial: bool = False
 ) -> None:
     """Wait until the host itself may write `target` and read `source`."""
-    wait_for(None, target, True, target.is_contiguous and not is_partial)
+    wait_for(None, target, write=True, replace=target.is_contiguous and not is_partial)
     if source is not None:
-        wait_for(None, source, False, False)
+        wait_for(None, source, write=False, replace=False)
 
 
 def _within_device(context: DeviceContext, target: StridedView, source: StridedView) -> None:
@@ -180,4 +180,4 @@ def _finish_if_exported(view: StridedView) -> None:
     its note, so the two threads cannot miss each other.
     """
     if _has_array(view):
-        wait_for(None, view, True, False)
+        wait_for(None, view, write=True, replace=False)

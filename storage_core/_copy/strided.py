@@ -36,7 +36,7 @@ def copy_strided(target: StridedView, source: StridedView, flags: int) -> None:
         # All of the source must be read before any of it is overwritten.
         with ExitStack() as stack:
             copy_strided(target, _pack(source.without_repeats(), source, stack), flags)
-    elif not (is_local or overlaps) and 0 in source.strides and _has_kernel(to):
+    elif not (is_local or overlaps) and 0 in source.strides and _can_gather(to):
         _broadcast(target, source, flags)
     else:
         _copy_in_pieces(target, source, flags)
@@ -64,7 +64,8 @@ def _only_interleaved(target: StridedView, source: StridedView) -> bool:
     return not strided_fallbacks.may_share_elements(target, source)
 
 
-def _has_kernel(context: DeviceContext) -> bool:
+def _can_gather(context: DeviceContext) -> bool:
+    """Say whether a device can pack elements in its own memory, with a kernel or with NumPy."""
     return not (
         context.gather is None and context.strided_copy is None and context.host_memory is None
     )
@@ -126,7 +127,7 @@ def _broadcast(target: StridedView, source: StridedView, flags: int) -> None:
 
 
 def _copy_in_pieces(target: StridedView, source: StridedView, flags: int) -> None:
-    is_fetched = not source.is_contiguous and not _has_kernel(source.allocation.context)
+    is_fetched = not source.is_contiguous and not _can_gather(source.allocation.context)
     most = _FETCHED_PIECE_BYTES if is_fetched and target.is_contiguous else _PIECE_BYTES
     itemsize = source.itemsize if target.is_contiguous else max(source.itemsize, target.itemsize)
     for index, lengths in layout.pieces(target.shape, most // itemsize):
@@ -144,7 +145,7 @@ def _pack(distinct: StridedView, source: StridedView, stack: ExitStack) -> Strid
     """Copy the `distinct` elements of `source` to scratch memory, on their device if it can."""
     context = source.allocation.context
     packed = None
-    if distinct.is_contiguous or _has_kernel(context):
+    if distinct.is_contiguous or _can_gather(context):
         packed = _temporary(context, distinct, source.dtype, stack)
         target, simple = _simplified(packed, distinct)
         if not _copy_on_device(target, simple):

@@ -23,7 +23,7 @@ _SMALL_GAP = 256
 def copy_with_numpy(target: StridedView, source: StridedView) -> None:
     """Copy between views of one shape and dtype in memory that the host can address."""
     routes.prepare_for_host(target, source)
-    target.borrowed_array(_bits(target))[...] = source.borrowed_array(_bits(source))
+    target.unowned_array(_bits(target))[...] = source.unowned_array(_bits(source))
 
 
 def copy_pieces_with_numpy(
@@ -46,7 +46,7 @@ def copy_pieces_with_numpy(
 
 def fetch(target: StridedView, source: StridedView) -> None:
     """Download strided elements into new host memory, with little of what lies between them."""
-    _fetch_into(target.borrowed_array(_bits(target)), source)
+    _fetch_into(target.unowned_array(_bits(target)), source)
 
 
 def copy_runs(target: StridedView, source: StridedView) -> None:
@@ -91,7 +91,7 @@ def _fetch_into(result: NDArray, source: StridedView) -> None:
             routes.download(scratch, source.extent(), wait=True)
             geometry = source.start - source.low, source.dtype, source.shape, source.strides
             arrived = strided_view(scratch.allocation, *geometry, False)
-            result[...] = arrived.borrowed_array(result.dtype)
+            result[...] = arrived.unowned_array(result.dtype)
         return
     shape, strides = source.shape, source.strides
     axis = max(range(len(shape)), key=lambda axis: abs(strides[axis]) * (shape[axis] > 1))

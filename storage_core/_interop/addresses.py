@@ -119,7 +119,7 @@ def export_address(
         return 0
     address = context.call_once(context.dlpack.address, allocation.block.handle)
     if consumer is not None:
-        ordering.wait_for(consumer, view, not view.readonly, False)
+        ordering.wait_for(consumer, view, write=not view.readonly, replace=False)
     allocation.block.exported = True
     export_index.remember(view, address)
     return address
@@ -128,6 +128,6 @@ def export_address(
 def receive(view: StridedView, producer: StreamState | None) -> None:
     """Order all later use of imported memory after the work so far on `producer`."""
     if producer is not None and view.size:
-        ordering.note(producer, view, True, False)
+        ordering.note(producer, view, write=True, keep=False)
         if view.allocation.context.has_many_streams:
             producer.record()

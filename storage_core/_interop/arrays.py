@@ -45,8 +45,8 @@ def to_array(view: StridedView) -> NDArray:
         if block.pinned_for.dlpack is not None:
             block.exported = True  # torch may start an upload from it, and let go of the array.
     if block.pending is not None:
-        wait_for(None, view, not view.readonly, False)
-    # External memory is known by its arrays' bases alone, so that a second import stays apart.
+        wait_for(None, view, write=not view.readonly, replace=False)
+    # External memory is not indexed by address, since two imports of it share no guards.
     if block.needs_index and not block.external:
         export_index.remember(view, allocation.address())
     return base.view(_ndarray)

@@ -58,7 +58,7 @@ def export(
         view = duplicate(view, context, view.dtype)
     try:
         if on_host:
-            ordering.wait_for(None, view, not view.readonly, False)
+            ordering.wait_for(None, view, write=not view.readonly, replace=False)
         return _capsule(view, consumer, versioned=versioned, copied=copied)
     except BaseException:
         if copied:

@@ -22,7 +22,7 @@ def values_text(view: StridedView) -> str | None:
     access = Access((view,), ())
     try:
         view.require_values()
-        access.begin(0, False)
+        access.begin(0, bring_back=False)
         residency = view.allocation.residency
         if residency is not None and residency.is_spilled:
             view = view.moved_to(residency.host_copy.allocation)  # Raises if it was discarded.
@@ -58,7 +58,7 @@ def _format(view: StridedView) -> str | None:
 def _read(view: StridedView, offsets: NDArray) -> NDArray:
     """Return the elements at ascending offsets from the view's first."""
     context, itemsize = view.allocation.context, view.itemsize
-    ordering.wait_for(None, view, False, False)  # Raises if the last write failed.
+    ordering.wait_for(None, view, write=False, replace=False)  # Raises if the last write failed.
     if context.is_host:
         first = (view.start - view.low) // itemsize
         return np.frombuffer(view.memory(), view.dtype).take(offsets + first)

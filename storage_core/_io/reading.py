@@ -98,7 +98,7 @@ def _read(chunk: Chunk, source: Source, stream: StreamState | None) -> int:
     access = Access((), tuple([part[3] for part in chunk.parts]))
     try:
         if chunk.context.is_host:
-            access.begin_direct(None)
+            access.begin_for_user(None)
         else:
             access.begin()
         if chunk.room:
@@ -173,13 +173,13 @@ def _values(part: Part, arrived: StridedView) -> StridedView:
     entry, _, _, _, runs = part
     if entry.encoding is None:
         for fix in entry.fixes:
-            fix(arrived.borrowed_array(arrived.dtype))
+            fix(arrived.unowned_array(arrived.dtype))
         return arrived if runs is None else arrived.at(0, runs.shape, runs.strides)
     assert entry.encoding.decoder is not None
     if runs is not None:
         unit = entry.encoding.nbytes
         arrived = arrived.at(0, (*runs.shape, unit), (*(s * unit for s in runs.strides), 1))
-    blocks = np.ravel(arrived.borrowed_array(BYTE))
+    blocks = np.ravel(arrived.unowned_array(BYTE))
     return wrap_array(entry.encoding.decoder()(blocks))[0]
 
 

@@ -2,7 +2,7 @@
 
 cimport cython
 from storage_core._memory.guards cimport GuardSet
-from storage_core._memory.ordering cimport hold_back_launches, note, wait_for
+from storage_core._memory.ordering cimport hold_back_native_scopes, note, wait_for
 from storage_core._memory.view cimport StridedView
 from storage_core._runtime.context cimport DeviceContext
 from storage_core._runtime.streams cimport StreamState
@@ -13,7 +13,7 @@ cdef class Access(GuardSet):
     cpdef begin(self, timeout=*, bint bring_back=*)
 
     @cython.locals(view=StridedView)
-    cpdef begin_direct(self, StreamState stream, timeout=*)
+    cpdef begin_for_user(self, StreamState stream, timeout=*)
 
     @cython.locals(view=StridedView, stream=StreamState, context=DeviceContext)
     cpdef end(self)
@@ -25,4 +25,4 @@ cpdef bint submit(
 ) except -1
 
 cdef _note_step(DeviceContext context, StreamState stream, StridedView target, StridedView source)
-cdef _publish(DeviceContext context, StreamState stream, tuple views)
+cdef _record_after_kernels(DeviceContext context, StreamState stream, tuple views)

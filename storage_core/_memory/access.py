@@ -1,8 +1,8 @@
 """Access: the one way to use memory. It takes guards and stream order for many views at once.
 
 An operation of ours calls `begin`, then `submit` for each call to a backend, then `end`. Code that
-touches the memory itself, such as a user's kernel, calls `begin_direct` and `end`. Both follow one
-pattern, which releases the guards wherever Ctrl-C lands, even inside the first `end`:
+touches the memory itself, such as a user's kernel, calls `begin_for_user` and `end`. Both follow
+one pattern, which releases the guards wherever Ctrl-C lands, even inside the first `end`:
 
     access = Access(reads, writes)
     try:
@@ -21,7 +21,7 @@ from typing import TypeVar
 
 from storage_core._base.fork import inherited_error
 from storage_core._memory.guards import GuardSet
-from storage_core._memory.ordering import hold_back_launches, note, wait_for
+from storage_core._memory.ordering import hold_back_native_scopes, note, wait_for
 from storage_core._memory.view import StridedView
 from storage_core._runtime.context import DeviceContext
 from storage_core._runtime.streams import StreamState
@@ -52,14 +52,14 @@ class Access(GuardSet):
             if view.allocation.residency is not None and bring_back and view.nbytes:
                 view.allocation.residency.use(view.allocation, view in self.writes)
 
-    def begin_direct(self, stream: StreamState | None, timeout: float | None = None) -> None:
+    def begin_for_user(self, stream: StreamState | None, timeout: float | None = None) -> None:
         """Also order the views for any use until `end`, on `stream` or with None by the host."""
         self.is_users = True
-        self.begin(timeout, True)
+        self.begin(timeout, bring_back=True)
         for view in self.reads:
-            wait_for(stream, view, False, False)
+            wait_for(stream, view, write=False, replace=False)
         for view in self.writes:
-            wait_for(stream, view, True, False)
+            wait_for(stream, view, write=True, replace=False)
         self.stream = stream
 
     def end(self) -> None:
@@ -68,11 +68,11 @@ class Access(GuardSet):
             stream = self.stream
             if stream is not None:
                 for view in self.reads:
-                    note(stream, view, False, True)
+                    note(stream, view, write=False, keep=True)
                 for view in self.writes:
-                    note(stream, view, True, True)
+                    note(stream, view, write=True, keep=True)
                 self.stream = None
-                _publish(self.views[0].allocation.context, stream, self.views)
+                _record_after_kernels(self.views[0].allocation.context, stream, self.views)
             elif self.is_held:
                 for view in self.views:
                     context = view.allocation.context
@@ -98,9 +98,9 @@ def submit(
     """
     stream = context.current_stream()
     if stream is not None or target.allocation.block.pending is not None:
-        wait_for(stream, target, True, target.is_contiguous and not is_partial)
+        wait_for(stream, target, write=True, replace=target.is_contiguous and not is_partial)
     if source is not None and (stream is not None or source.allocation.block.pending is not None):
-        wait_for(stream, source, False, False)
+        wait_for(stream, source, write=False, replace=False)
     handle = None if stream is None else stream.handle
     outcome = None
     try:
@@ -128,7 +128,9 @@ def while_reading(view: StridedView, function: Callable[..., T], *arguments: obj
     """Call `function` under one read guard, so that no thread writes between its steps."""
     access = Access((view,), ())
     try:
-        access.begin(None, False)  # A copy to the host can read spilled bytes where they are.
+        access.begin(
+            None, bring_back=False
+        )  # A copy to the host can read spilled bytes where they are.
         result = function(*arguments)
         access.end()
     except BaseException:
@@ -140,13 +142,13 @@ def while_reading(view: StridedView, function: Callable[..., T], *arguments: obj
 def _note_step(
     context: DeviceContext, stream: StreamState, target: StridedView, source: StridedView | None
 ) -> None:
-    note(stream, target, True, True)
+    note(stream, target, write=True, keep=True)
     if source is not None:
-        note(stream, source, False, True)
+        note(stream, source, write=False, keep=True)
         if context.has_many_streams or source.allocation.context is not context:
-            hold_back_launches(stream, source)
+            hold_back_native_scopes(stream, source)
     if context.has_many_streams or target.allocation.context is not context:
-        hold_back_launches(stream, target)
+        hold_back_native_scopes(stream, target)
 
 
 def _finish_step(context: DeviceContext, stream: StreamState, then: int) -> None:
@@ -154,15 +156,17 @@ def _finish_step(context: DeviceContext, stream: StreamState, then: int) -> None
     event = stream.record() if then == FLUSH or context.has_many_streams else stream.close_event()
     if then == WAIT:
         event.synchronize()
-        if context.keepers:
+        if context.events_with_memory:
             context.release_finished(False)
 
 
-def _publish(context: DeviceContext, stream: StreamState, views: tuple[StridedView, ...]) -> None:
+def _record_after_kernels(
+    context: DeviceContext, stream: StreamState, views: tuple[StridedView, ...]
+) -> None:
     """Let other streams follow the kernels of a `native` block that has just ended."""
     if context.has_many_streams:
         for view in views:
-            hold_back_launches(stream, view)
+            hold_back_native_scopes(stream, view)
         _record_open_event(stream)
 
 

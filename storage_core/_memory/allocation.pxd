@@ -8,7 +8,7 @@ from storage_core._runtime.context cimport DeviceContext
 @cython.final
 cdef class _Finalizer:
     cdef public Block block
-    cdef public object returned
+    cdef public list returned
 
 @cython.final
 cdef class Allocation:

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import ctypes
 import sys
-from collections import deque
 from collections.abc import Callable, Hashable
 from typing import Any
 from weakref import ref
@@ -57,7 +56,7 @@ class _Finalizer:
     __slots__ = ("block", "returned")
 
     block: Block | None
-    returned: deque[Block]
+    returned: list[Block]
 
     def __del__(self) -> None:
         if self.block is not None:
@@ -189,7 +188,7 @@ def allocate_scratch(context: DeviceContext, nbytes: int) -> Allocation:
     """Allocate memory that is never spilled, so that it can be used without a guard."""
     if not nbytes:
         return _allocation_of(context, Block(_NO_MEMORY, 0, None, False))
-    if context.keepers:
+    if context.events_with_memory:
         context.release_finished(False)
     return _from_pool(context, context.pool, nbytes)
 

@@ -27,8 +27,8 @@ _YIELD_SECONDS = 0.1
 _lock = new_lock()
 _waiting: dict[int, GuardSet] = {}  # By thread.
 _numbers = itertools.count()
-# In a forked child, the threads numbered below the first of these are gone, except the second.
-_survivors = [0, 0]
+# In a forked child, the threads that were numbered before the fork are gone, except one.
+_first_new_thread = _forking_thread = 0
 
 
 class _Thread(threading.local):
@@ -158,7 +158,7 @@ class GuardSet:
                 if other is self:
                     break  # The rest came later.
                 is_waiting = other.wakeup is not None and not other.is_held and _is_alive(other)
-                # A writer that waits for this very thread gains nothing by its patience.
+                # Do not yield to a writer that is waiting for this very thread.
                 if is_waiting and _touches(view, other.writes) and not self._holds_up(other):
                     return False
         return True
@@ -240,10 +240,11 @@ def _only_reads(holder: GuardSet, view: StridedView) -> bool:
 
 
 def _is_alive(guards: GuardSet) -> bool:
-    return guards.thread >= _survivors[0] or guards.thread == _survivors[1]
+    return guards.thread >= _first_new_thread or guards.thread == _forking_thread
 
 
 @fork.after_fork
 def _forget_other_threads() -> None:
-    _survivors[:] = next(_numbers), _this_thread.number
+    global _first_new_thread, _forking_thread
+    _first_new_thread, _forking_thread = next(_numbers), _this_thread.number
     _waiting.clear()

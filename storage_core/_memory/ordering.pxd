@@ -14,7 +14,7 @@ cpdef wait_for(StreamState stream, StridedView view, bint write, bint replace)
 @cython.locals(lock=Lock, block=Block, event=StreamEvent, pending=dict)
 cpdef note(StreamState stream, StridedView view, bint write, bint keep)
 
-cpdef hold_back_launches(StreamState stream, StridedView view)
+cpdef hold_back_native_scopes(StreamState stream, StridedView view)
 
 @cython.locals(holder=GuardSet)
-cdef list _other_launches(StreamState stream, StridedView view)
+cdef list _open_native_scopes(StreamState stream, StridedView view)

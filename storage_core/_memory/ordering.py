@@ -28,8 +28,8 @@ def wait_for(stream: StreamState | None, view: StridedView, write: bool, replace
     """
     allocation = view.allocation
     if allocation.context.has_many_streams or allocation.context.default_stream is not stream:
-        for launch in _other_launches(stream, view):
-            _note_launch(launch, view)
+        for scope in _open_native_scopes(stream, view):
+            _note_kernels_of(scope, view)
     block = allocation.block
     if block.pending is None or not view.nbytes:
         return
@@ -80,7 +80,7 @@ def note(stream: StreamState, view: StridedView, write: bool, keep: bool) -> Non
     try:
         if len(pending) > block.prune_at:
             _prune(block)
-        if kept > _MOST_KEPT or (kept and len(stream.owner.keepers) > _FEW_NOTES):
+        if kept > _MOST_KEPT or (kept and len(stream.owner.events_with_memory) > _FEW_NOTES):
             view.allocation.context.release_finished(False)
     except (BackendError, OutOfMemoryError):
         # Other work has failed, and its event now says so to whoever uses its result. The caller
@@ -88,16 +88,16 @@ def note(stream: StreamState, view: StridedView, write: bool, keep: bool) -> Non
         pass
 
 
-def hold_back_launches(stream: StreamState, view: StridedView) -> None:
+def hold_back_native_scopes(stream: StreamState, view: StridedView) -> None:
     """Make the kernels of an open `native` block wait for what we just queued on another stream."""
-    for launch in _other_launches(stream, view):
-        assert launch.stream is not None
-        launch.stream.wait(stream.current_event())
+    for scope in _open_native_scopes(stream, view):
+        assert scope.stream is not None
+        scope.stream.wait(stream.current_event())
 
 
 def is_being_written(view: StridedView, grace_seconds: float) -> bool:
     """Say whether queued work may still write to `view`. Only a new event gets `grace_seconds`."""
-    if _other_launches(None, view):
+    if _open_native_scopes(None, view):
         return True
     for (start, end, wrote, _), event in (view.allocation.block.pending or {}).copy().items():
         seconds = grace_seconds if event.handle is None else 0
@@ -106,7 +106,7 @@ def is_being_written(view: StridedView, grace_seconds: float) -> bool:
     return False
 
 
-def _other_launches(stream: StreamState | None, view: StridedView) -> list[GuardSet]:
+def _open_native_scopes(stream: StreamState | None, view: StridedView) -> list[GuardSet]:
     """List the open `native` blocks that may write to `view` on another stream."""
     found = []
     for holder in view.allocation.guards:
@@ -118,12 +118,12 @@ def _other_launches(stream: StreamState | None, view: StridedView) -> list[Guard
     return found
 
 
-def _note_launch(launch: GuardSet, view: StridedView) -> None:
+def _note_kernels_of(scope: GuardSet, view: StridedView) -> None:
     """Note the kernels that an open `native` block has queued so far."""
-    assert launch.stream is not None
-    for written in launch.writes:
+    assert scope.stream is not None
+    for written in scope.writes:
         if ranges_overlap(written, view):
-            note(launch.stream, written, True, True)
+            note(scope.stream, written, write=True, keep=True)
 
 
 def _forget(block: Block, spent: list[tuple[PendingAccess, StreamEvent]]) -> None:

@@ -8,13 +8,14 @@ from storage_core._runtime.context cimport DeviceContext
 @cython.final
 cdef class Pool:
     cdef dict __dict__
-    cdef public object returned
+    cdef public list returned
     cdef public Lock lock
     cdef public Py_ssize_t allocated, cached, slack, peak, hits, misses, limit
     cdef Py_ssize_t _pinned_floor, _floor, _total, _largest, _most_cached, _clock
     cdef DeviceContext _context
     cdef dict _buckets
 
+    @cython.locals(size=Py_ssize_t)
     cpdef Block take(self, nbytes)
 
     @cython.locals(block=Block, newest=Block)
@@ -23,8 +24,8 @@ cdef class Pool:
     @cython.locals(mask=Py_ssize_t, padding=Py_ssize_t)
     cdef Py_ssize_t _size_class(self, Py_ssize_t nbytes) except -1
 
-    @cython.locals(block=Block, size=Py_ssize_t)
-    cdef _take_in(self)
+    @cython.locals(block=Block, size=Py_ssize_t, returned=list)
+    cdef _cache_returned(self)
 
     @cython.locals(largest=Py_ssize_t)
     cdef Block _search(self, Py_ssize_t size)
@@ -34,4 +35,4 @@ cdef class Pool:
     @cython.locals(bound=Py_ssize_t, room=Py_ssize_t)
     cdef Py_ssize_t _excess(self) except? -1
 
-cdef bint _suits(Block block, stream) except -1
+cdef bint _is_reusable_on(Block block, stream) except -1

@@ -72,7 +72,7 @@ class Pool:
 
         `users` lists the devices that can reach the memory, if others than `context` can.
         """
-        self.returned: deque[Block] = deque()
+        self.returned: list[Block] = []
         self.lock = new_lock()
         self.allocated = self.cached = self.slack = self.peak = self.hits = self.misses = 0
         self.limit = UNLIMITED
@@ -105,7 +105,7 @@ class Pool:
         """Return a block, or None after making room for another try."""
         try:
             self.lock.acquire()
-            self._take_in()
+            self._cache_returned()
             bucket = self._buckets.get(size)
             newest = bucket[-1] if bucket else None
             block: Block | None
@@ -156,7 +156,7 @@ class Pool:
     def collect(self) -> None:
         """Take in the returned blocks, and free idle ones until the cache is within its bound."""
         with self.lock:
-            self._take_in()
+            self._cache_returned()
         self._free_idle(self._excess(), UNLIMITED)
 
     def empty(self) -> None:
@@ -167,7 +167,7 @@ class Pool:
     def reclaim(self, nbytes: int) -> None:
         """Free that much of the cache: idle blocks first, and then busy ones as they finish."""
         with self.lock:
-            self._take_in()
+            self._cache_returned()
             nbytes = min(nbytes, self.cached)
         nbytes -= self._free_idle(nbytes, UNLIMITED)
         while nbytes > 0:
@@ -190,7 +190,7 @@ class Pool:
     def in_use(self) -> int:
         """Return `allocated`, less the blocks that have been dropped since the last call."""
         with self.lock:
-            self._take_in()
+            self._cache_returned()
             return self.allocated
 
     def restart(self) -> None:
@@ -207,11 +207,12 @@ class Pool:
         padding = -nbytes & mask
         return nbytes + padding if padding <= self._largest - nbytes else self._largest
 
-    def _take_in(self) -> None:
+    def _cache_returned(self) -> None:
         """Move the returned blocks into the cache."""
         returned = self.returned
+        returned.reverse()  # Oldest last. A block that is dropped meanwhile only ages too soon.
         while returned:
-            block: Block = returned.popleft()
+            block = returned.pop()
             if block.exported:
                 room = min(self._exported.add(block), self._most_cached)
                 self._floor = max(self._floor, room)
@@ -234,10 +235,10 @@ class Pool:
             bucket = self._buckets.get(size)
             if bucket:
                 newest = bucket[-1]
-                if _suits(newest, stream) and _remove(bucket, newest):
+                if _is_reusable_on(newest, stream) and _remove(bucket, newest):
                     return newest
                 for block in list(islice(bucket, _MOST_POLLS)):
-                    if _suits(block, stream) and _remove(bucket, block):
+                    if _is_reusable_on(block, stream) and _remove(bucket, block):
                         return block
             if size >= min(largest, self._largest):
                 return None
@@ -298,7 +299,7 @@ class Pool:
         """Count `size` as allocated, freeing cached blocks if the limit requires it."""
         while True:
             with self.lock:
-                self._take_in()
+                self._cache_returned()
                 room = self.limit - self.allocated - self.cached
                 if size <= room:
                     self.allocated += size
@@ -386,7 +387,7 @@ def _remove(bucket: deque[Block], block: Block) -> bool:
     return True
 
 
-def _suits(block: Block, stream: StreamState | None) -> bool:
+def _is_reusable_on(block: Block, stream: StreamState | None) -> bool:
     """Say whether work on `stream` may start on a cached block."""
     if stream is not None and block.stream is stream and not stream.has_failed:
         return True

@@ -142,7 +142,7 @@ class StridedView:
         """Return the bytes from `low` to `high`, if the host can address them."""
         return self.allocation.memory()[self.low : self.high]
 
-    def borrowed_array(self, dtype: DType) -> NDArray:
+    def unowned_array(self, dtype: DType) -> NDArray:
         """View host memory for the length of one operation: the array does not own it."""
         strides = [stride * self.itemsize for stride in self.strides]
         return np.ndarray(self.shape, dtype, self.memory(), self.start - self.low, strides)

@@ -51,7 +51,7 @@ class DeviceContext:
         all_streams: The whole device as if it were one stream, which can only be synchronized.
         has_many_streams: Whether a second stream was ever made. Until then all work is in order
             by itself, and no event is recorded for it.
-        keepers: The events that keep external memory alive, oldest first.
+        events_with_memory: The events that keep external memory alive, oldest first.
         pool: The cache of device blocks, and `pinned_pool` that of the host blocks which this
             device has pinned, if it can. The memory layer sets both.
         allocations: Weak references to those that could be spilled. None on cpu and meta.
@@ -72,7 +72,7 @@ class DeviceContext:
         self.inherited = self.has_many_streams = False
         self.default_stream: StreamState | None = None
         self.all_streams: StreamState | None = None
-        self.keepers: deque[StreamEvent] = deque()
+        self.events_with_memory: deque[StreamEvent] = deque()
         self.entered = _Entered()
         self.pool: Any = None
         self.pinned_pool: Any = None
@@ -229,10 +229,10 @@ class DeviceContext:
 
     def release_finished(self, thorough: bool) -> None:
         """Drop external memory whose work has finished: all of it, or up to the first busy one."""
-        keepers = self.keepers
-        for _ in range(len(keepers)):
+        events_with_memory = self.events_with_memory
+        for _ in range(len(events_with_memory)):
             try:
-                event = keepers.popleft()
+                event = events_with_memory.popleft()
             except IndexError:
                 return
             try:
@@ -240,7 +240,9 @@ class DeviceContext:
                     return
             finally:
                 if not event.finished:
-                    (keepers.append if thorough else keepers.appendleft)(event)
+                    (events_with_memory.append if thorough else events_with_memory.appendleft)(
+                        event
+                    )
 
 
 def _host_bytes() -> int | None:

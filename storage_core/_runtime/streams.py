@@ -34,7 +34,7 @@ class StreamOwner(Protocol):
     backend: Any
     inherited: bool
     all_streams: Any
-    keepers: deque[StreamEvent]
+    events_with_memory: deque[StreamEvent]
 
     def require_usable(self) -> None: ...
     def call(self, function: Callable[..., T], *arguments: object) -> T: ...
@@ -142,7 +142,7 @@ class StreamEvent:
         kept = self.kept
         if kept is None:
             kept = self.kept = set()
-            self.stream.owner.keepers.append(self)
+            self.stream.owner.events_with_memory.append(self)
         kept.add(memory)
         return len(kept)
 

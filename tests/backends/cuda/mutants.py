@@ -11,12 +11,12 @@ from dataclasses import dataclass
 # A statement that calls one of these, or hands it to the context, waits or makes later work wait.
 WAITS = {
     *("wait", "synchronize", "drain", "confirm", "keep", "wait_for", "note", "_note_step"),
-    *("hold_back_launches", "_note_launch", "_finish_step", "_finish_if_exported"),
+    *("hold_back_native_scopes", "_note_kernels_of", "_finish_step", "_finish_if_exported"),
     *("prepare_for_host", "eventRecord", "eventSynchronize"),
     *("streamWaitEvent", "streamSynchronize", "deviceSynchronize"),
 }
 # Calls that ask if work has ended, and the answer that says it has.
-QUESTIONS = {"is_idle": True, "_suits": True, "eventQuery": 0}
+QUESTIONS = {"is_idle": True, "_is_reusable_on": True, "eventQuery": 0}
 
 
 @dataclass(frozen=True)

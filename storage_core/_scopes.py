@@ -36,7 +36,7 @@ class NativeView:
     stream: Any
 
 
-class GuardedBlock:
+class GuardedScope:
     """Holds an `Access` from `__enter__` to `__exit__`. A subclass says what the block is given."""
 
     __slots__ = ("_access", "_reads", "_timeout", "_writes")
@@ -66,7 +66,7 @@ class GuardedBlock:
             view.require_writable()
         try:
             self._access = access
-            access.begin_direct(stream, timeout)
+            access.begin_for_user(stream, timeout)
             return self._describe(stream)
         except BaseException:
             self._access = None
@@ -95,7 +95,7 @@ class GuardedBlock:
         raise NotImplementedError
 
 
-class ArrayBlock(GuardedBlock):
+class ArrayScope(GuardedScope):
     """`reading` and `writing`."""
 
     __slots__ = ()
@@ -108,7 +108,7 @@ class ArrayBlock(GuardedBlock):
         return to_array(self._writes[0] if self._writes else self._reads[0].with_readonly(True))
 
 
-class NativeBlock(GuardedBlock):
+class NativeScope(GuardedScope):
     """`native` for any number of views on one device."""
 
     __slots__ = ()
@@ -127,13 +127,13 @@ class NativeBlock(GuardedBlock):
         return tuple(described)
 
 
-class SingleNativeBlock(NativeBlock):
+class SingleNativeScope(NativeScope):
     """`native` for one view, which gives it without a tuple."""
 
     __slots__ = ()
 
     def _describe(self, stream: StreamState | None) -> Any:
-        return NativeBlock._describe(self, stream)[0]
+        return NativeScope._describe(self, stream)[0]
 
 
 def native(
@@ -160,7 +160,7 @@ def native(
     if not views:
         raise InvalidArgumentError("native needs a Storage or a Tensor in read or in write.")
     _require_one_device(views)
-    return NativeBlock(reads, writes, timeout)
+    return NativeScope(reads, writes, timeout)
 
 
 def _views_of(members: Any, what: str, strided: bool) -> tuple[StridedView, ...]:
@@ -198,14 +198,14 @@ def require_launchable(view: StridedView, strided: bool) -> None:
         )
 
 
-def array_block(view: StridedView, write: bool, timeout: float | None) -> ArrayBlock:
-    return ArrayBlock((), (view,), timeout) if write else ArrayBlock((view,), (), timeout)
+def array_scope(view: StridedView, write: bool, timeout: float | None) -> ArrayScope:
+    return ArrayScope((), (view,), timeout) if write else ArrayScope((view,), (), timeout)
 
 
-def native_block(view: StridedView, write: bool, timeout: float | None) -> SingleNativeBlock:
+def native_scope(view: StridedView, write: bool, timeout: float | None) -> SingleNativeScope:
     if write:
-        return SingleNativeBlock((), (view,), timeout)
-    return SingleNativeBlock((view,), (), timeout)
+        return SingleNativeScope((), (view,), timeout)
+    return SingleNativeScope((view,), (), timeout)
 
 
 def _native_view(view: StridedView, write: bool, stream: object) -> NativeView:

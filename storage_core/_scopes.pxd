@@ -1,4 +1,4 @@
-# The C types of _blocks.py, for the compiled core.
+# The C types of _scopes.py, for the compiled core.
 
 cimport cython
 from storage_core._memory.access cimport Access
@@ -6,7 +6,7 @@ from storage_core._memory.allocation cimport Allocation
 from storage_core._memory.view cimport StridedView
 from storage_core._runtime.streams cimport StreamState
 
-cdef class GuardedBlock:
+cdef class GuardedScope:
     cdef Access _access
     cdef tuple _reads, _writes
     cdef object _timeout
@@ -17,15 +17,15 @@ cdef class GuardedBlock:
     cdef StreamState _choose_stream(self, StridedView first)
     cdef _describe(self, StreamState stream)
 
-cdef class ArrayBlock(GuardedBlock):
+cdef class ArrayScope(GuardedScope):
     cdef StreamState _choose_stream(self, StridedView first)
     cdef _describe(self, StreamState stream)
 
-cdef class NativeBlock(GuardedBlock):
+cdef class NativeScope(GuardedScope):
     cdef StreamState _choose_stream(self, StridedView first)
     cdef _describe(self, StreamState stream)
 
-cdef class SingleNativeBlock(NativeBlock):
+cdef class SingleNativeScope(NativeScope):
     cdef _describe(self, StreamState stream)
 
 cpdef require_launchable(StridedView view, bint strided)
