@@ -73,3 +73,35 @@ class TensorTests(DeviceTests):
         assert tensor.cpu().requires_grad
         assert tensor.to(dtype="bfloat16").requires_grad
         assert not tensor.to(dtype="int32").requires_grad
+
+    @pytest.mark.parametrize("dtype", ["uint8", "float32", "complex128"])
+    def test_a_write_changes_exactly_its_view(self, dtype: str) -> None:
+        array, rule = noise(4 * 9 * 5, dtype).reshape(4, 9, 5), "a write changes exactly its view"
+        tensor = sc.astensor(array, device=self.device, copy=True)
+        row = noise(5, dtype, seed=1)
+        tensor[:, 7], array[:, 7] = row, row
+        tensor[::-2, :3, 1], array[::-2, :3, 1] = 3, 3
+        tensor[1:, ::2], array[1:, ::2] = tensor[:-1, ::-2], array[:-1, ::-2].copy()
+        require_holds(tensor, array, rule)
+
+    @pytest.mark.parametrize("axis", [0, 1, 2])
+    def test_take_and_put_move_exactly_their_pages(self, axis: int) -> None:
+        array = noise(6 * 7 * 9, "int16").reshape(6, 7, 9)
+        tensor, pages = (
+            sc.astensor(array, device=self.device, copy=True),
+            array.take([4, 0, 4], axis),
+        )
+        require_holds(tensor.take([4, 0, 4], axis), pages, "take follows NumPy")
+        tensor.put([1, 5, 2], pages, axis)
+        tensor.put([0, 3], tensor, axis, source_indices=[3, 0])
+        moved = np.moveaxis(array, axis, 0)
+        moved[[1, 5, 2]] = np.moveaxis(pages, axis, 0)
+        moved[[0, 3]] = moved[[3, 0]]
+        require_holds(tensor, array, "put changes exactly its pages")
+
+    def test_a_spilled_tensor_comes_back_with_its_values(self) -> None:
+        array = noise(3 * 1001, "int16").reshape(3, 1001)
+        tensor = sc.astensor(array, device=self.device, copy=True)
+        sc.spill(tensor)
+        sc.empty_cache(self.device)
+        require_holds(tensor.T.clone(), array.T, "a spilled allocation keeps its values")
