@@ -86,6 +86,16 @@ def soak(session: nox.Session) -> None:
 
 
 @nox.session
+def checkpoints(session: nox.Session) -> None:
+    """Load from a real S3 server on loopback, and what llama.cpp wrote. It needs micromamba."""
+    prefix = Path(".nox/programs").resolve()
+    if not (prefix / "bin/weed").exists():
+        packages = ["--channel=conda-forge", "seaweedfs", "llama.cpp=*=cpu*"]
+        session.run("micromamba", "create", "--yes", f"--prefix={prefix}", *packages)
+    run(session, "pytest", "-m", "programs", "tests/io", *session.posargs, PROGRAMS=f"{prefix}/bin")
+
+
+@nox.session
 def hip(session: nox.Session) -> None:
     """Compile the kernels for three AMD GPUs. It needs micromamba, and fetches 450 MB of ROCm."""
     rocm = Path(".nox/rocm").resolve()

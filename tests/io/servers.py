@@ -2,6 +2,8 @@
 
 import os
 import re
+import subprocess
+import sys
 import threading
 from contextlib import contextmanager
 from functools import partial
@@ -70,3 +72,17 @@ def serving(folder):
         finally:
             server.shutdown()
             thread.join()
+
+
+@contextmanager
+def serving_apart(folder):
+    """Give the URL of a server in another process, which shares no interpreter with its client."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, __file__, folder], **pipes) as process:
+        yield process.stdout.readline().strip()
+
+
+if __name__ == "__main__":
+    with serving(sys.argv[1]) as started:
+        print(started.url, flush=True)
+        sys.stdin.read()
