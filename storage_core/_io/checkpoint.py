@@ -90,8 +90,8 @@ class Checkpoint(Mapping[str, TensorInfo]):
         self._users, self._is_closed = 0, False
         try:
             # Where reading a header means fetching its file, that waits until it is wanted.
-            for name in () if shards.folder.downloads else shards.names():
-                shards.entry(name)
+            if not shards.folder.downloads:
+                shards.entries()
         except BaseException:
             shards.close()
             raise

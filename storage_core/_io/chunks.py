@@ -8,13 +8,13 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from storage_core._base import layout
 from storage_core._base.layout import Axes
 from storage_core._base.sizes import ALIGNMENT, aligned
-from storage_core._io.formats.entries import Entry
+from storage_core._io.formats.entries import Entry, is_packed
 from storage_core._io.sources.base import Source
 from storage_core._memory.staging import CHUNK_BYTES
 from storage_core._memory.view import StridedView
@@ -26,6 +26,9 @@ Job: TypeAlias = tuple[Entry, StridedView]
 # One system call reads a chunk, and takes a limited number of buffers: a part and a gap for each.
 _MOST_PARTS = 256
 _MOST_RUNS = 2**14
+# Mapping a smaller tensor takes longer than copying it twice.
+_LEAST_MAPPED = 2**16
+MAPPED = -1
 # The gguf package makes several temporary arrays, which are fastest if they fit the cache.
 _MOST_DECODED = 2**18
 
@@ -50,29 +53,29 @@ Part: TypeAlias = tuple[Entry, int, int, StridedView, Runs | None]
 
 @dataclass(slots=True)
 class Chunk:
-    """Parts of one source that end at byte `end`, for one device.
+    """Parts that follow each other in one source, for one device.
 
     Attributes:
         room: The staging memory that they need. With none, all go straight to their targets.
+            With `MAPPED`, the one part does so on a device.
     """
 
     source: Source
     context: DeviceContext
-    end: int
+    parts: list[Part]
     room: int = 0
     nbytes: int = 0
-    parts: list[Part] = field(default_factory=list)
 
 
 def plan(jobs: list[Job]) -> list[list[Chunk]]:
     """Return lists of chunks. Threads may share the lists, but each is to be read in order."""
     by_source: dict[Source, list[Job]] = {}
-    for job in jobs:
-        by_source.setdefault(job[0].source, []).append(job)
+    for source, run in itertools.groupby(jobs, lambda job: job[0].source):
+        by_source.setdefault(source, []).extend(run)
     tasks = []
     for source, its_jobs in by_source.items():
         its_jobs.sort(key=lambda job: job[0].start)
-        chunks = _join(source, its_jobs)
+        chunks = _join(source, _parts(its_jobs))
         tasks += [chunks] if source.is_sequential else [[chunk] for chunk in chunks]
     return tasks
 
@@ -82,49 +85,67 @@ def small_gap(source: Source) -> int:
     return source.request_bytes // 16
 
 
-def _join(source: Source, jobs: list[Job]) -> list[Chunk]:
-    chunks: list[Chunk] = []
-    gap, last = small_gap(source), None
-    for entry, target in jobs:
-        context = target.allocation.context
-        for part, room in _parts(entry, target, context):
-            _, start, nbytes, _, runs = part
-            if (
-                last is None
-                or runs is not None
-                or not 0 <= start - last.end <= gap
-                or last.context is not context
-                or last.room + room > CHUNK_BYTES
-                or last.nbytes + nbytes > CHUNK_BYTES
-                or len(last.parts) == _MOST_PARTS
-            ):
-                chunks.append(last := Chunk(source, context, start))
-            last.parts.append(part)
-            last.end = start + nbytes
-            last.nbytes += nbytes
-            last.room += room
-            if runs is not None:
-                last = None
-    return chunks
-
-
 def is_direct(entry: Entry, target: StridedView) -> bool:
-    """Say whether packed bytes from the file can be read straight into the target."""
+    """Say whether packed bytes from the file can be read straight into a target on the host."""
     is_plain = target.dtype is entry.dtype and not entry.fixes
     return is_plain and target.is_contiguous and target.allocation.context.is_host
 
 
-def _parts(
+def _join(source: Source, parts: Iterator[tuple[Part, DeviceContext, int]]) -> list[Chunk]:
+    chunks: list[Chunk] = []
+    gap, members, last_context = small_gap(source), list[Part](), None
+    end = total = needed = 0
+    for part, context, room in parts:
+        _, start, nbytes, _, runs = part
+        total, needed = total + nbytes, needed + room
+        is_alone = runs is not None or room == MAPPED
+        if (
+            is_alone
+            or context is not last_context
+            or not 0 <= start - end <= gap
+            or total > CHUNK_BYTES
+            or needed > CHUNK_BYTES
+            or len(members) == _MOST_PARTS
+        ):
+            members, total, needed = [], nbytes, room
+            chunks.append(chunk := Chunk(source, context, members))
+            last_context = None if is_alone else context
+        members.append(part)
+        chunk.nbytes, chunk.room, end = total, needed, start + nbytes
+    return chunks
+
+
+def _parts(jobs: list[Job]) -> Iterator[tuple[Part, DeviceContext, int]]:
+    """Give the parts of the tensors, each with its device and the staging memory that it needs."""
+    for entry, target in jobs:
+        _, start, nbytes, dtype, _, _, strides, fixes, _ = entry
+        context = target.allocation.context
+        is_plain = target.dtype is dtype and target.is_contiguous and not fixes
+        if not is_plain or not (strides is None or is_packed(entry)):
+            yield from _cut(entry, target, context)
+        elif context.is_host and nbytes <= CHUNK_BYTES:
+            yield (entry, start, nbytes, target, None), context, 0
+        else:
+            is_mapped = not context.is_host and _may_map(target)
+            for offset in range(0, nbytes, CHUNK_BYTES):
+                view = target.part(offset, CHUNK_BYTES, target.dtype)
+                room = 0 if context.is_host else MAPPED if is_mapped else aligned(view.nbytes)
+                yield (entry, start + offset, view.nbytes, view, None), context, room
+
+
+def _may_map(target: StridedView) -> bool:
+    allocation = target.allocation
+    context = allocation.context
+    if target.nbytes < _LEAST_MAPPED:
+        return False
+    # Nothing else may use a mapped block, which is sure only of one that nobody holds yet.
+    is_new = not allocation.ref_count() and not allocation.block.external
+    return context.host_memory is not None or (context.write_mapping is not None and is_new)
+
+
+def _cut(
     entry: Entry, target: StridedView, context: DeviceContext
-) -> Iterator[tuple[Part, int]] | tuple[tuple[Part, int]]:
-    """Return the parts of a tensor, each with the staging memory that it needs."""
-    nbytes = entry.nbytes
-    if entry.strides is None and nbytes <= CHUNK_BYTES and is_direct(entry, target):
-        return (((entry, entry.start, nbytes, target, None), 0),)
-    return _cut(entry, target, context)
-
-
-def _cut(entry: Entry, target: StridedView, context: DeviceContext) -> Iterator[tuple[Part, int]]:
+) -> Iterator[tuple[Part, DeviceContext, int]]:
     """Cut a tensor in the order of the file. A unit is an element, or a block of encoded ones."""
     shape, steps = entry.shape, target.strides
     strides = entry.strides or layout.c_strides(shape)
@@ -139,8 +160,8 @@ def _cut(entry: Entry, target: StridedView, context: DeviceContext) -> Iterator[
         strides = (*(stride // elements for stride in strides[:-1]), 1)
     shape, first, strides, target_first, steps = layout.simplify_pair(shape, strides, steps)
 
-    is_packed = strides in ((), (1,))
-    is_ready = is_packed and target.dtype is entry.dtype and target.is_contiguous
+    is_solid = strides in ((), (1,))
+    is_ready = is_solid and target.dtype is entry.dtype and target.is_contiguous
     # For a device, the host first makes a packed copy in the target's dtype.
     ready = (
         0 if context.is_host or (is_ready and steps in ((), (1,))) else elements * target.itemsize
@@ -158,13 +179,13 @@ def _cut(entry: Entry, target: StridedView, context: DeviceContext) -> Iterator[
         start = entry.start + (first + _dot(index, strides)) * unit
         view = target.at(target_first + _dot(index, steps), lengths + inner[0], steps + inner[1])
         nbytes = math.prod(lengths) * unit
-        if is_packed:
+        if is_solid:
             runs, arrived = None, 0 if is_direct(entry, view) else nbytes
         else:
             runs = _runs(lengths, strides, separate, unit)
             arrived = len(runs.offsets) * runs.nbytes
         room = aligned(arrived) + aligned(math.prod(lengths) * ready)
-        yield (entry, start, nbytes, view, runs), room
+        yield (entry, start, nbytes, view, runs), context, room
 
 
 def _separate_axes(shape: Axes, strides: Axes, gap: int) -> int:

@@ -12,13 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from storage_core._base import dtypes, layout
+from storage_core._base import dtypes
 from storage_core._base.device import DeviceLike
 from storage_core._base.dtypes import DType, DTypeLike
 from storage_core._base.sizes import format_bytes
 from storage_core._interop.external import alignment_of, wrap_array
 from storage_core._io import selecting, targets
-from storage_core._io.formats.entries import Entry
+from storage_core._io.chunks import Job
+from storage_core._io.formats.entries import Entry, is_packed
 from storage_core._io.reading import read_all
 from storage_core._io.shards import Shards
 from storage_core._io.sources.base import Source
@@ -65,22 +66,24 @@ class Load:
             raise InvalidArgumentError(
                 f"mmap=True needs the path of a local file, which {printable(shards.name)} is not."
             )
-        names = shards.names() if self._names is None else self._names
         given = self._import_targets()
         entries = self._describe(shards, given)
         self._total = sum([entry.nbytes for entry in entries.values()])
         mapped = self._map(entries, given) if self._mmap else {}
         fresh: dict[str, StridedView] = {}
         try:
-            self._allocate(fresh, entries, given.keys() | mapped.keys())
-            views = fresh | given | mapped
+            jobs = self._allocate(fresh, entries, given.keys() | mapped.keys())
             self._report(0)
-            jobs = [(entry, views[name]) for name, entry in entries.items() if name not in mapped]
+            jobs += [(entries[name], view) for name, view in given.items() if name in entries]
             read_all(jobs, self._report)
             if self._done < self._total:  # What is mapped, or is on meta.
                 self._report(self._total - self._done)
             shards.require_unchanged(entries)
-            return {name: tensor_of(view := views[name], view, False) for name in names}
+            views = fresh
+            if given or mapped:
+                views = fresh | given | mapped
+                views = {name: views[name] for name in self._names or entries}
+            return {name: tensor_of(view, view, False) for name, view in views.items()}
         except BaseException:
             for view in fresh.values():
                 view.allocation.release()
@@ -100,11 +103,14 @@ class Load:
         for name in (*absent, *self._slices):
             if name not in given and not shards.has(name):
                 raise selecting.no_such_tensor(shards, name)
-        names = shards.names() if self._names is None else filter(shards.has, self._names)
-        entries = {name: shards.entry(name) for name in names}
-        for name, entry in entries.items():
-            if entry.encoding is not None or name in self._slices or name in given:
-                entries[name] = self._refine(name, entry, given)
+        if self._names is None:
+            entries = shards.entries()
+        else:
+            entries = {name: shards.entry(name) for name in self._names if shards.has(name)}
+        encoded = [name for name, entry in entries.items() if entry.encoding is not None]
+        for name in dict.fromkeys((*encoded, *self._slices, *given)):
+            if name in entries:
+                entries[name] = self._refine(name, entries[name], given)
         if given:
             writers = targets.last_writers({n: v for n, v in given.items() if n in entries})
             for name, view in given.items():
@@ -143,11 +149,10 @@ class Load:
         maps: dict[Source, tuple[MemoryMap, int] | None] = {}
         views = {}
         for name, entry in entries.items():
-            source, start, nbytes, dtype, shape, _, strides, fixes, _ = entry
+            source, start, nbytes, dtype, shape, _, _, fixes, _ = entry
             if dtype is None or self._result_dtype(entry) is not dtype or name in given:
                 continue
-            is_packed = strides is None or layout.simplify(shape, strides)[1] in ((), (1,))
-            if not nbytes or fixes or not is_packed:
+            if not nbytes or fixes or not is_packed(entry):
                 continue
             if source not in maps:
                 maps[source] = source.mapping()
@@ -158,7 +163,7 @@ class Load:
 
     def _allocate(
         self, views: dict[str, StridedView], entries: dict[str, Entry], placed: set[str]
-    ) -> None:
+    ) -> list[Job]:
         """Add a view for each other tensor to `views`, where the caller finds it if this fails."""
         if placed:
             entries = {name: entry for name, entry in entries.items() if name not in placed}
@@ -175,6 +180,7 @@ class Load:
                 f"The checkpoint's {format_bytes(sum(sizes))} do not fit. "
                 f"At tensor {quoted(name)}, {error}"
             ) from error.__cause__
+        return list(zip(entries.values(), views.values(), strict=True))
 
     def _result_dtype(self, entry: Entry) -> DType:
         stored, wanted = entry.dtype, self._dtype

@@ -7,7 +7,9 @@ staging buffer, so while one chunk is being uploaded the next ones are read and 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -16,13 +18,13 @@ from storage_core._base.dtypes import DType
 from storage_core._base.sizes import aligned
 from storage_core._copy.conversion import convert_beyond_link
 from storage_core._copy.operations import copy
-from storage_core._copy.routes import FROM_STAGING
+from storage_core._copy.routes import FROM_STAGING, prepare_for_host
 from storage_core._interop.external import wrap_array
 from storage_core._io import chunks, workers
 from storage_core._io.chunks import Chunk, Job, Part
 from storage_core._io.sources.base import Source
 from storage_core._memory import ordering, staging
-from storage_core._memory.access import Access
+from storage_core._memory.access import Access, submit
 from storage_core._memory.devices import host_context
 from storage_core._memory.staging import CHUNK_BYTES, MOST_CHUNKS
 from storage_core._memory.view import BYTE, StridedView, packed_view
@@ -38,29 +40,31 @@ def read_all(jobs: list[Job], report: Callable[[int], None]) -> None:
     streams: dict[DeviceContext, StreamState | None] = {}
     planned: list[Job] = []
     transposed: list[Job] = []
-    nbytes, is_guarded = 0, False
+    is_guarded = False
     for job in jobs:
-        entry, target = job
+        target = job[1]
         allocation = target.allocation
         context = allocation.context
+        if context not in streams:
+            streams[context] = context.current_stream()
+        if allocation.guards:
+            is_guarded = True
         if context.is_meta:
             context.count_transfer(target.nbytes, 0)
-        elif entry.nbytes:
-            if context not in streams:
-                streams[context] = context.current_stream()
+        elif target.nbytes:
             is_whole = not context.is_host and _is_large_and_transposed(job)
             (transposed if is_whole else planned).append(job)
-            nbytes += entry.nbytes
-            is_guarded = is_guarded or bool(allocation.guards)
 
     def work(task: list[Chunk]) -> Iterator[int]:
         with task[0].source.reader() as source:
             for chunk in task:
-                yield _read(chunk, source, streams[chunk.context])
+                with _on_stream(chunk.context, streams[chunk.context]):
+                    _read(chunk, source)
+                yield chunk.nbytes
 
     tasks = chunks.plan(planned)
     # A guard on a target may be this thread's, and then no other thread could write there.
-    threads = 1 if is_guarded or len(tasks) < 2 else _threads(tasks, nbytes)
+    threads = 1 if is_guarded or len(tasks) < 2 else _threads(tasks)
     workers.share(tasks, work, report, threads)
     for job in transposed:
         _read_whole(job, report)
@@ -68,10 +72,11 @@ def read_all(jobs: list[Job], report: Callable[[int], None]) -> None:
         ordering.wait_for(None, target, False, False)
 
 
-def _threads(tasks: list[list[Chunk]], nbytes: int) -> int:
+def _threads(tasks: list[list[Chunk]]) -> int:
     source = tasks[0][0].source
     if source.is_remote:  # Its threads wait for a server, not for a core.
         return min(workers.thread_limit(source.threads), source.threads)
+    nbytes = sum([chunk.nbytes for task in tasks for chunk in task])
     return min(workers.usable_cores(), MOST_CHUNKS, source.threads, 1 + nbytes // _BYTES_PER_THREAD)
 
 
@@ -93,7 +98,19 @@ def _read_whole(job: Job, report: Callable[[int], None]) -> None:
         copy(target, whole)
 
 
-def _read(chunk: Chunk, source: Source, stream: StreamState | None) -> int:
+@contextmanager
+def _on_stream(context: DeviceContext, stream: StreamState | None) -> Iterator[None]:
+    """Streams are entered by thread, and the work of all threads belongs on the caller's."""
+    if stream is not None:
+        context.entered.streams.append(stream)
+    try:
+        yield
+    finally:
+        if stream is not None:
+            context.entered.streams.pop()
+
+
+def _read(chunk: Chunk, source: Source) -> None:
     # The guards come before the staging buffer, which another holder of them may be waiting for.
     access = Access((), tuple([part[3] for part in chunk.parts]))
     try:
@@ -101,15 +118,16 @@ def _read(chunk: Chunk, source: Source, stream: StreamState | None) -> int:
             access.begin_for_user(None)
         else:
             access.begin()
-        if chunk.room:
-            _read_staged(chunk, source, stream)
+        if chunk.room == chunks.MAPPED:
+            _read_mapped(chunk, source)
+        elif chunk.room:
+            _read_staged(chunk, source)
         else:
             _fill(source, chunk.parts, [view.memory() for view in access.writes])
         access.end()
     except BaseException:
         access.end()
         raise
-    return chunk.nbytes
 
 
 def _fill(source: Source, parts: list[Part], buffers: list[memoryview]) -> None:
@@ -129,7 +147,33 @@ def _fill(source: Source, parts: list[Part], buffers: list[memoryview]) -> None:
     source.read_into(buffers, start)
 
 
-def _read_staged(chunk: Chunk, source: Source, stream: StreamState | None) -> None:
+def _read_mapped(chunk: Chunk, source: Source) -> None:
+    """Read a part straight into its device's memory."""
+    [(_, start, nbytes, target, _)], context = chunk.parts, chunk.context
+    if context.host_memory is not None:
+        prepare_for_host(target, None)
+        source.read_into([target.memory()], start)
+    else:
+        mapping, handle = context.write_mapping, target.allocation.block.handle
+        assert mapping is not None
+        views: list[Any] = []
+
+        def map_for_writing(stream: object) -> object:
+            views.append(mapping.map_for_writing(handle, target.start, nbytes, stream))
+            return views[0]
+
+        try:
+            if not submit(context, target, None, map_for_writing, ()):
+                _read_staged(replace(chunk, room=nbytes), source)
+                return
+            source.read_into([views[0][:]], start)
+        finally:
+            if views and views[0] is not NotImplemented:
+                submit(context, target, None, mapping.unmap_written, (handle, views[0]))
+    context.count_transfer(nbytes, 0)
+
+
+def _read_staged(chunk: Chunk, source: Source) -> None:
     context, used = chunk.context, 0
 
     def take(nbytes: int, dtype: DType | None) -> StridedView:
@@ -143,12 +187,7 @@ def _read_staged(chunk: Chunk, source: Source, stream: StreamState | None) -> No
             return take(len(runs.offsets) * runs.nbytes, entry.dtype)
         return target if chunks.is_direct(entry, target) else take(nbytes, entry.dtype)
 
-    with ExitStack() as stack:
-        if stream is not None:
-            # Streams are entered by thread, and this work belongs on the caller's.
-            context.entered.streams.append(stream)
-            stack.callback(context.entered.streams.pop)
-        buffer = stack.enter_context(staging.host_buffer(context, chunk.room))
+    with staging.host_buffer(context, chunk.room) as buffer:
         arrivals = [place_for(part) for part in chunk.parts]
         _fill(source, chunk.parts, [view.memory() for view in arrivals])
         for part, arrived in zip(chunk.parts, arrivals, strict=True):

@@ -43,7 +43,7 @@ class Shards:
         self._homes: dict[str, str] = {}  # The file of each tensor that is known so far.
         self._unread_splits: list[str] = []
         self._split_count = 1
-        self._is_closed = False
+        self._is_one_file = self._is_closed = False
         rival = None
         if name is None:
             with _blaming(self.folder.describe()):
@@ -86,9 +86,16 @@ class Shards:
                 f"{quoted(home)}. Download the index and the shards of one revision."
             ) from None
 
+    def entries(self) -> dict[str, Entry]:
+        """Describe all the tensors, in the order of their listing."""
+        if self._is_one_file:
+            return self.first().entries.copy()
+        return {name: self.entry(name) for name in self.names()}
+
     def require_unchanged(self, names: Collection[str]) -> None:
         """Raise if the file of any of these tensors was written since it was opened."""
-        for home in set(map(self._homes.__getitem__, names)):
+        homes = self._sources if self._is_one_file else set(map(self._homes.__getitem__, names))
+        for home in homes:
             self._sources[home].require_unchanged()
 
     def close(self) -> None:
@@ -113,7 +120,7 @@ class Shards:
                 return min(self._homes.values(), default=None)
             header = self._headers[name] = formats.parse(source, sample)
             if header.split[1] == 1:
-                self._homes = dict.fromkeys(header.entries, name)
+                self._homes, self._is_one_file = dict.fromkeys(header.entries, name), True
                 return name
             self._unread_splits = _split_names(name, *header.split)
             self._split_count = header.split[1]

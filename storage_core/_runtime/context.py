@@ -99,6 +99,7 @@ class DeviceContext:
         self.convert: protocols.Convert | None = found[protocols.Convert]
         self.gather: protocols.Gather | None = found[protocols.Gather]
         self.strided_copy: protocols.StridedCopy | None = found[protocols.StridedCopy]
+        self.write_mapping: protocols.WriteMapping | None = found[protocols.WriteMapping]
         self.batch_copy: protocols.BatchCopy | None = found[protocols.BatchCopy]
         self.extended_convert: protocols.ExtendedConvert | None = found[protocols.ExtendedConvert]
         if self.host_memory is not None and self.info.total_bytes is None:

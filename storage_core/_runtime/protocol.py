@@ -33,6 +33,7 @@ _LATER_CAPABILITIES: tuple[type, ...] = (
     protocols.CurrentDevice,
     protocols.StridedCopy,
     protocols.BatchCopy,
+    protocols.WriteMapping,
     protocols.ExtendedConvert,
     protocols.Compiler,
 )

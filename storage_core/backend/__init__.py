@@ -22,6 +22,7 @@ from storage_core.backend.capabilities import (
     StreamObjects,
     Streams,
     StridedCopy,
+    WriteMapping,
 )
 from storage_core.backend.required import (
     API_VERSION,
@@ -57,4 +58,5 @@ __all__ = [
     "StreamObjects",
     "Streams",
     "StridedCopy",
+    "WriteMapping",
 ]

@@ -54,6 +54,24 @@ class HostMemory(Protocol):
         """Return the handle's own bytes, flat and writable, valid until `free`."""
 
 
+class WriteMapping(Protocol):
+    """Lets the host write a range in place, so that a load copies each byte once.
+
+    Several disjoint ranges of a handle may be mapped at once. Nothing else uses it meanwhile.
+    """
+
+    def map_for_writing(
+        self, target: Any, offset: int, nbytes: int, stream: Any
+    ) -> memoryview | NotImplementedType:
+        """Wait for the earlier work on `stream`, and return the range as flat, writable bytes.
+
+        The core overwrites all of them, so they need not show what the range holds.
+        """
+
+    def unmap_written(self, target: Any, view: memoryview, stream: Any) -> None:
+        """Make later work on `stream` see what was written. Called once for each view."""
+
+
 class PinnedHandle(Protocol):
     """One block of page-locked host memory."""
 

@@ -121,6 +121,14 @@ class Capabilities:
         for offset, source_offset in zip(offsets.tolist(), source_offsets.tolist(), strict=True):
             move(target.at(offset, nbytes), source.at(source_offset, nbytes), stream)
 
+    def map_for_writing(self, target, offset, nbytes, stream):
+        if stream is not None:
+            stream.synchronize()
+        return memoryview(target.at(offset, nbytes))
+
+    def unmap_written(self, target, view, stream):
+        view.release()
+
     def cast(self, values, dtype):
         return values.astype(dtype)
 

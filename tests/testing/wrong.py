@@ -146,6 +146,19 @@ def small_device_leaks(self, nbytes):
     pass
 
 
+MAPPED = "mapped_ranges_are_written_after_earlier_work"
+
+
+@fault(right.Capabilities, "map_for_writing", MAPPED, "a mapped range is written after earlier")
+def mapping_is_a_copy_that_is_never_written_back(self, target, offset, nbytes, stream):
+    return memoryview(bytearray(nbytes))
+
+
+@fault(right.Capabilities, "map_for_writing", MAPPED, "map_for_writing returns exactly its range")
+def mapping_runs_to_the_end_of_the_block(self, target, offset, nbytes, stream):
+    return memoryview(target.native[offset:])
+
+
 @fault(right.Capabilities, "fill", "fill_changes_exactly_its_range", "fill changes nothing outside")
 def fill_overruns(self, target, offset, nbytes, pattern, stream):
     right.Capabilities.fill(self, target, offset, nbytes + len(pattern), pattern, stream)

@@ -13,6 +13,7 @@ from storage_core_opencl.errors import may_run_out_of_memory
 from storage_core_opencl.kernels import OpenCLKernels
 from storage_core_opencl.peer import PeerCopy
 from storage_core_opencl.pinned import Pinning
+from storage_core_opencl.write_mapping import WriteMapping
 
 
 class OpenCLBackend:
@@ -51,6 +52,8 @@ class OpenCLBackend:
                 return Pinning(device)
             case protocols.Adoption:
                 return Adoption(device)
+            case protocols.WriteMapping if device.shares_host_memory:
+                return WriteMapping()
             case protocols.PeerCopy:
                 return PeerCopy()
             case _ if protocol in kernels.CAPABILITIES:

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeAlias
 
 from storage_core._base.dtypes import DType, NDArray
-from storage_core._base.layout import MAX_AXES, Axes
+from storage_core._base.layout import MAX_AXES, Axes, simplify
 from storage_core._io.sources.base import Source
 from storage_core._io.text import quoted
 from storage_core.errors import FileFormatError
@@ -74,6 +74,11 @@ class Header(NamedTuple):
     entries: dict[str, Entry]
     metadata: Callable[[], dict[str, Any]] = dict
     split: tuple[int, int] = (0, 1)
+
+
+def is_packed(entry: Entry) -> bool:
+    """Say whether the elements follow each other in C order."""
+    return entry.strides is None or simplify(entry.shape, entry.strides)[1] in ((), (1,))
 
 
 def swap_bytes(elements: NDArray) -> None:

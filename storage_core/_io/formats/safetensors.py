@@ -182,7 +182,10 @@ def _entry(source: Source, name: str, description: Any, body: int) -> Entry:
 
 
 def _check_tiling(entries: dict[str, Entry], body: int, size: int) -> None:
-    ordered = sorted([(entry[1], entry[2], name) for name, entry in entries.items()])
+    ends = [body, *[entry.start + entry.nbytes for entry in entries.values()]]
+    if ends == [*[entry.start for entry in entries.values()], size]:
+        return  # As usual, they are listed in the order of their bytes.
+    ordered = sorted([(entry.start, entry.nbytes, name) for name, entry in entries.items()])
     reached, previous = body, ""
     for start, nbytes, name in ordered:
         if start + nbytes > size:

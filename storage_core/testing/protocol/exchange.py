@@ -16,6 +16,7 @@ from storage_core.backend import (
     Runtime,
     StreamObjects,
     Streams,
+    WriteMapping,
 )
 from storage_core.testing.probe import DeviceTests, Probe
 from storage_core.testing.protocol.fast_paths import require_done_or_declined
@@ -66,6 +67,26 @@ class ExchangeTests(DeviceTests):
         require_bits(probe.read(block, 0, SIZE), ~data, rule)
         if probe.context.device.kind == "cpu":
             require_aligned(memory, "blocks of the kind cpu are 64-byte aligned")
+
+    def test_mapped_ranges_are_written_after_earlier_work(self, probe: Probe) -> None:
+        mapping, data = probe.need(WriteMapping), noise(SIZE)
+        block, expected = probe.filled(~data), data.copy()
+        block.write(0, data.data, probe.stream)
+        views = []
+        for offset, nbytes in ((3, 200), (512, SIZE - 513)):
+            view = mapping.map_for_writing(block, offset, nbytes, probe.stream)
+            if view is not NotImplemented:
+                views.append(view)
+                memory = flat_bytes(view, nbytes, "what map_for_writing returns")
+                rule = "map_for_writing returns exactly its range"
+                require(view.nbytes == nbytes, rule, f"{view.nbytes} bytes for {nbytes}")
+                memory[:] = expected[offset : offset + nbytes] = noise(
+                    nbytes, seed=offset % 256 + 1
+                )
+        for view in views:
+            mapping.unmap_written(block, view, probe.stream)
+        rule = "a mapped range is written after earlier work, and nothing else changes"
+        require_bits(probe.read(block, 0, SIZE), expected, rule)
 
     def test_pinned_memory_is_aligned_and_takes_copies(self, probe: Probe) -> None:
         pinning, data = probe.need(Pinning), noise(SIZE)
