@@ -67,7 +67,7 @@ class Chunk:
     nbytes: int = 0
 
 
-def plan(jobs: list[Job]) -> list[list[Chunk]]:
+def plan(jobs: list[Job], *, joins: bool) -> list[list[Chunk]]:
     """Return lists of chunks. Threads may share the lists, but each is to be read in order."""
     by_source: dict[Source, list[Job]] = {}
     for source, run in itertools.groupby(jobs, lambda job: job[0].source):
@@ -75,7 +75,7 @@ def plan(jobs: list[Job]) -> list[list[Chunk]]:
     tasks = []
     for source, its_jobs in by_source.items():
         its_jobs.sort(key=lambda job: job[0].start)
-        chunks = _join(source, _parts(its_jobs))
+        chunks = _join(source, _parts(its_jobs), joins)
         tasks += [chunks] if source.is_sequential else [[chunk] for chunk in chunks]
     return tasks
 
@@ -91,14 +91,16 @@ def is_direct(entry: Entry, target: StridedView) -> bool:
     return is_plain and target.is_contiguous and target.allocation.context.is_host
 
 
-def _join(source: Source, parts: Iterator[tuple[Part, DeviceContext, int]]) -> list[Chunk]:
+def _join(
+    source: Source, parts: Iterator[tuple[Part, DeviceContext, int]], joins: bool
+) -> list[Chunk]:
     chunks: list[Chunk] = []
     gap, members, last_context = small_gap(source), list[Part](), None
     end = total = needed = 0
     for part, context, room in parts:
         _, start, nbytes, _, runs = part
         total, needed = total + nbytes, needed + room
-        is_alone = runs is not None or room == MAPPED
+        is_alone = runs is not None or room == MAPPED or not joins
         if (
             is_alone
             or context is not last_context

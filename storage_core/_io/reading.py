@@ -62,9 +62,11 @@ def read_all(jobs: list[Job], report: Callable[[int], None]) -> None:
                     _read(chunk, source)
                 yield chunk.nbytes
 
-    tasks = chunks.plan(planned)
+    # A device that spills may have room for only one of the tensors at a time.
+    is_tight = any(context.pool.spill is not None for context in streams)
+    tasks = chunks.plan(planned, joins=not is_tight)
     # A guard on a target may be this thread's, and then no other thread could write there.
-    threads = 1 if is_guarded or len(tasks) < 2 else _threads(tasks)
+    threads = 1 if is_guarded or is_tight or len(tasks) < 2 else _threads(tasks)
     workers.share(tasks, work, report, threads)
     for job in transposed:
         _read_whole(job, report)

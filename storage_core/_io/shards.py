@@ -143,7 +143,9 @@ class Shards:
             if name not in self._sources:
                 self._sources[name] = self.folder.open(name)
         except OSError as error:
-            is_missing = isinstance(error, FileNotFoundError | NotADirectoryError)
+            is_missing = isinstance(
+                error, FileNotFoundError | NotADirectoryError | IsADirectoryError
+            )
             if not is_missing and error.errno != errno.ENAMETOOLONG:
                 raise
             holding = "" if tensor is None else f", which holds tensor {quoted(tensor)},"

@@ -30,12 +30,10 @@ def import_target(data: Any) -> StridedView:
     if obstacle is not None:
         raise CopyRequiredError(f"its target in `into` cannot be written in place: {obstacle}.")
     view.require_writable()
-    if view.nbytes and view.without_repeats().shape != view.shape:
-        raise InvalidArgumentError("its target in `into` repeats elements, by a stride of zero.")
     if view.allocation.guards:  # This raises now if one of them is this thread's read guard.
         access = Access((), (view,))
         try:
-            access.begin()
+            access.begin(None, False)
         finally:
             access.end()
     return view

@@ -142,7 +142,7 @@ WRONG = {
     "byte order": ({"w": np.zeros((4, 6), ">f4")}, sc.CopyRequiredError, "byte order"),
     "__array__": ({"w": Copier()}, sc.UnsupportedDTypeError, "not data"),
     "read-only": ({"w": np.broadcast_to(W, W.shape)}, sc.ReadOnlyError, "'w'"),
-    "repeats": ({"w": sc.Tensor(sc.zeros(6), (4, 6), (0, 1))}, sc.InvalidArgumentError, "zero"),
+    "repeats": ({"w": sc.Tensor(sc.zeros(6), (4, 6), (0, 1))}, sc.InvalidArgumentError, "places"),
     "overlap": (
         {"v": SHARED[:24].reshape(4, 6), "w": SHARED[6:].reshape(4, 6)},
         sc.InvalidArgumentError,
@@ -200,6 +200,19 @@ def test_into_obeys_the_guards(path, monkeypatch):
     with storage.writing() as seen:
         sc.load(path, into={"w": storage})
         assert np.array_equal(seen, array)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("count", [1000, 100_000])
+def test_a_checkpoint_larger_than_a_spilling_limit_loads(device, path, dtype, count):
+    arrays = {str(n): np.arange(count, dtype=np.float32) + n for n in range(8)}
+    sc.save(path, arrays)
+    if device != "cpu":
+        sc.set_limit(device, sc.memory_stats(device).allocated_bytes + 12 * count, spill=True)
+    tensors = sc.load(path, device, dtype)
+    assert all(np.array_equal(tensors[name].to_numpy(), arrays[name]) for name in arrays)
+    sc.load(path, into={"0": tensors["1"], "1": tensors["0"]})
+    assert tensors["0"].to_numpy()[0] == 1
 
 
 def test_into_comes_after_work_that_is_queued_on_its_target(simulator, small):

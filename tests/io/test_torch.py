@@ -188,6 +188,7 @@ BAD = {
     "memo index": (b"\x80\2Nr\0\0\0\2.", "memo index"),
     "memo index in a zip": (torch_archive(b"Nr\xff\xff\xff\x7f."), "memo index"),
     "past its storage": (torch_archive(view(1, (2, 2), (2, 1)), s=FOUR), "runs past its storage"),
+    "endless length": (torch_archive(view(0, (10**5000,), (1,)), s=FOUR), "2048 bits"),
     "negative stride": (torch_archive(view(3, (4,), (-1,)), s=FOUR), "strides"),
     "negative offset": (torch_archive(view(-1, (1,), (1,)), s=FOUR), "offset"),
     "expanded for ever": (torch_archive(view(0, (2**33,), (0,)), s=FOUR), "128 times"),

@@ -45,6 +45,13 @@ def test_shards_load_by_their_index_or_folder_with_the_options(device, server, t
         sc.load(f"{server.url}/{index.name}")
 
 
+def test_a_missing_file_is_named_without_the_secrets_in_its_url(server):
+    url = server.url.replace("://", "://user:secret@")
+    with pytest.raises(FileNotFoundError, match=f"{server.url}/absent cannot") as held:
+        sc.load(f"{url}/absent?signature=secret")
+    assert "secret" not in str(held.value)
+
+
 def test_a_shard_name_cannot_leave_the_folder_by_quoting(server, tmp_path):
     write("safetensors", tmp_path / "outside", ARRAYS)
     (tmp_path / "model").mkdir()

@@ -18,9 +18,10 @@ from storage_core.errors import FileFormatError
 MOST_STEPS = 2**22
 _TALLEST_STACK = 2**17
 _LONGEST_KEY = 16
+_MOST_INTEGER_BITS = 2048  # Python refuses to print one that is much longer.
 
 _LITERALS = {
-    *("INT", "BININT", "BININT1", "BININT2", "LONG", "LONG1", "LONG4", "FLOAT", "BINFLOAT"),
+    *("BININT", "BININT1", "BININT2", "FLOAT", "BINFLOAT"),
     *("UNICODE", "BINUNICODE", "BINUNICODE8", "SHORT_BINUNICODE"),
     *("BINBYTES", "SHORT_BINBYTES", "BINBYTES8", "BYTEARRAY8"),
 }
@@ -121,6 +122,10 @@ class _Machine:
             case "REDUCE":
                 arguments = stack.pop()
                 stack.append(self._call(stack.pop(), arguments))
+            case "INT" | "LONG" | "LONG1" | "LONG4":
+                if argument.bit_length() > _MOST_INTEGER_BITS:
+                    raise ValueError(f"an integer has more than {_MOST_INTEGER_BITS} bits")
+                stack.append(argument)
             case "BINPERSID":
                 stack.append(self.rules.persistent(stack.pop()))
             case "GLOBAL" | "INST":

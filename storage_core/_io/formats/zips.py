@@ -13,7 +13,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from mmap import mmap
-from typing import IO, Any
+from typing import Any
 
 from storage_core._io import workers
 from storage_core._io.sources.base import Source
@@ -37,7 +37,7 @@ class Archive:
     def __init__(self, source: Source) -> None:
         self.source = source
         try:
-            self._zip = zipfile.ZipFile(_AsFile(source))
+            infos = zipfile.ZipFile(_AsFile(source)).infolist()
         except FileFormatError:
             raise
         except _DAMAGE as error:
@@ -47,7 +47,7 @@ class Archive:
                 f"this zip archive is truncated or damaged ({printable(error)[:200]}). "
                 "Download or copy it again."
             ) from None
-        listed = [info for info in self._zip.infolist() if not info.filename.endswith("/")]
+        listed = [info for info in infos if not info.filename.endswith("/")]
         self.members = {info.filename: info for info in listed}
         if len(self.members) < len(listed):
             raise FileFormatError("the zip archive has duplicate names.")
@@ -83,7 +83,7 @@ class Archive:
         if (end := start + info.compress_size) > self.source.size:
             raise FileFormatError(f"at member {quoted(name)}, {truncated(self.source.size, end)}")
         if not is_stored:
-            return _Deflated(self.source, info, self._zip), 0
+            return _Deflated(self.source, info, start), 0
         return (_Checked(self.source, info, start), 0) if checked else (self.source, start)
 
 
@@ -123,8 +123,8 @@ class _AsFile:
 class _Member(Source):
     is_sequential = True
 
-    def __init__(self, archive: Source, info: zipfile.ZipInfo) -> None:
-        self._archive, self._info = archive, info
+    def __init__(self, archive: Source, info: zipfile.ZipInfo, start: int) -> None:
+        self._archive, self._info, self._start = archive, info, start
         self.name, self.size = archive.name, info.file_size
         self.request_bytes, self.threads = archive.request_bytes, archive.threads
         self.is_remote = archive.is_remote
@@ -142,11 +142,8 @@ class _Checked(_Member):
     # A reader may start this far in, after a header, and still check it all.
     _MOST_SKIPPED = 2**16
 
-    def __init__(self, archive: Source, info: zipfile.ZipInfo, start: int) -> None:
-        super().__init__(archive, info)
-        self._start = start
-        self._crc: int | None = None
-        self._reached = 0
+    _crc: int | None = None
+    _reached = 0
 
     @contextmanager
     def reader(self) -> Iterator[Source]:
@@ -173,18 +170,17 @@ class _Checked(_Member):
 class _Deflated(_Member):
     """A compressed member. To reach a byte, a reader inflates all that come before it."""
 
-    def __init__(self, archive: Source, info: zipfile.ZipInfo, opened: zipfile.ZipFile) -> None:
-        super().__init__(archive, info)
-        self._zip = opened
-        self._stream: IO[bytes] | None = None
+    _stream: zipfile.ZipExtFile | None = None
 
     @contextmanager
     def reader(self) -> Iterator[Source]:
         reader, roomy = copy.copy(self), copy.copy(self._info)
         # `zipfile` stops at the stated size. With room for one more byte, we see any excess.
         roomy.file_size += 1
-        with self._blaming():
-            reader._stream = self._zip.open(roomy)
+        # Those that `ZipFile.open` makes would share one position, and take turns.
+        file: Any = _AsFile(self._archive)
+        file.seek(self._start)
+        reader._stream = zipfile.ZipExtFile(file, "r", roomy)
         with reader._stream:
             yield reader
 
@@ -216,7 +212,7 @@ class _Deflated(_Member):
             raise self._damaged(cause) from None
 
 
-def _inflate(stream: IO[bytes], count: int) -> bytes:
+def _inflate(stream: zipfile.ZipExtFile, count: int) -> bytes:
     if len(data := stream.read(count)) < count:
         raise EOFError("it ends before its stated size")
     return data

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -103,6 +104,11 @@ def import_extra(module: str, extra: str, purpose: str) -> Any:
         ) from error
 
 
+def without_secrets(text: str) -> str:
+    """Drop the passwords and queries of URLs, since a query may be a signature."""
+    return re.sub(r"(://)(?:[^/\s]*@)?([^\s?]*)(?:\?[^\s'\"]*)?", r"\1\2", text)
+
+
 @contextmanager
 def as_os_error(name: str) -> Iterator[None]:
     """Raise whatever a client library fails with as an `OSError` that names the file."""
@@ -116,4 +122,4 @@ def as_os_error(name: str) -> Iterator[None]:
         # fsspec reports every failed look-up as a missing file, with the real reason as its cause.
         reason = error.__cause__ or error if kind is FileNotFoundError else error
         cause = printable(" ".join(f"{type(reason).__name__}: {reason}".split()))
-        raise kind(f"{printable(name)} cannot be read: {cause}") from error
+        raise kind(f"{printable(name)} cannot be read: {without_secrets(cause)}") from error

@@ -7,7 +7,6 @@ size and version must be the same after a load as before it.
 from __future__ import annotations
 
 import posixpath
-import re
 import threading
 from collections import deque
 from pathlib import PurePosixPath
@@ -17,19 +16,18 @@ from urllib.parse import quote, unquote
 from storage_core._base.fork import importing
 from storage_core._base.sizes import MIB
 from storage_core._io.sources import local
-from storage_core._io.sources.base import Folder, Source, as_os_error, import_extra
+from storage_core._io.sources.base import Folder, Source, as_os_error, import_extra, without_secrets
 from storage_core._io.text import printable
 from storage_core.errors import InvalidArgumentError
 
 # The keys under which file systems report a file's version, in lower case.
 _VERSION_KEYS = ("size", "etag", "last-modified", "lastmodified", "last_modified", "mtime")
-_SECRETS = re.compile(r"(?<=://)[^/]*@|\?.*")
 _DOWNLOAD_FIRST = "Put simplecache:: before the URL to download the file first."
 
 
 def locate(url: str, options: dict[str, Any]) -> tuple[Folder, str | None]:
     fsspec = import_extra("fsspec", "remote", "Loading from a URL")
-    shown = _SECRETS.sub("", url)
+    shown = without_secrets(url)
     try:
         with importing():
             system, path = fsspec.url_to_fs(url, **options)
