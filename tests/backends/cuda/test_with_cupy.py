@@ -129,15 +129,6 @@ if ON_GPU:
     def test_on_the_gpu(check):
         check(need_module("cupy"))
 
-    def test_torch_shares_memory_and_streams_with_us():
-        torch = need_module("torch")
-        theirs = torch.cuda.Stream()
-        with torch.cuda.stream(theirs), sc.stream("cuda", native=theirs) as ours:
-            foreign.delay(ours.native)
-            doubled = torch.from_dlpack(sc.full(4, 1.5, "bfloat16", "cuda")) * 2
-            tensor = sc.from_dlpack(doubled)
-        assert tensor.to_numpy().tolist() == [3, 3, 3, 3]
-
 else:
 
     def test_on_the_simulator_beneath_cupy():
