@@ -14,7 +14,7 @@ class DeviceUnavailableError(StorageError, RuntimeError):
 
 
 class DeviceMismatchError(StorageError, TypeError):
-    """Device memory was accessed as if it were on the host."""
+    """Device memory was accessed as if it were on the host, or one launch spans two devices."""
 
 
 class DTypeMismatchError(StorageError, TypeError):
@@ -52,7 +52,7 @@ class MetaStorageError(StorageError, RuntimeError):
 
 
 class BorrowError(StorageError, RuntimeError):
-    """A guard cannot be had: waiting for it would never end, or has timed out."""
+    """A wait for a guard would never end or has timed out, or memory in use was to be spilled."""
 
 
 class BackendError(StorageError, RuntimeError):
@@ -73,4 +73,4 @@ class OutOfMemoryError(MemoryError, StorageError):
 
 
 class FileFormatError(StorageError, ValueError):
-    """A file is not a valid checkpoint."""
+    """A file is not a valid checkpoint, or a pickle is damaged or from a later release."""
