@@ -8,7 +8,7 @@ nav:
   - Exchange: exchange.md
   - Memory: memory.md
   - Tracing: tracing.md
-  - Files: files.md
+  - Checkpoints: files.md
   - Processes and clusters: processes.md
   - CUDA and ROCm: cuda.md
   - Writing a backend: backends.md

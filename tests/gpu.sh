@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs the device tests and the CUDA benchmark on a GPU, offline. docs/cuda.md has the steps.
+# Runs the device tests and the CUDA benchmark on a GPU, offline. CONTRIBUTING.md has the steps.
 set -uo pipefail
 
 usage() {
