@@ -33,6 +33,7 @@ from storage_core._runtime.streams import StreamState
 
 # Starting a thread takes about as long as reading this much.
 _BYTES_PER_THREAD = 2**20
+_BYTES_PER_PART = 2**12
 
 
 def read_all(jobs: list[Job], report: Callable[[int], None]) -> None:
@@ -78,8 +79,11 @@ def _threads(tasks: list[list[Chunk]]) -> int:
     source = tasks[0][0].source
     if source.is_remote:  # Its threads wait for a server, not for a core.
         return min(workers.thread_limit(source.threads), source.threads)
-    nbytes = sum([chunk.nbytes for task in tasks for chunk in task])
-    return min(workers.usable_cores(), MOST_CHUNKS, source.threads, 1 + nbytes // _BYTES_PER_THREAD)
+    # Tiny tensors are mostly work for the interpreter, at which threads only hinder each other.
+    nbytes = sum([c.nbytes - _BYTES_PER_PART * len(c.parts) for task in tasks for c in task])
+    return min(
+        workers.usable_cores(), MOST_CHUNKS, source.threads, 1 + max(nbytes, 0) // _BYTES_PER_THREAD
+    )
 
 
 def _is_large_and_transposed(job: Job) -> bool:

@@ -36,6 +36,11 @@ def share(
     the results, always on the calling thread. Once this returns or raises, even for Ctrl-C, no job
     is running, so the caller may free what they were writing.
     """
+    if threads == 1:  # Loads of one small tensor are common, and need none of the rest.
+        for job in jobs:
+            for result in work(job):
+                report(result)
+        return
     waiting, results = deque(jobs), deque[R]()
     errors: list[BaseException] = []
 
