@@ -118,10 +118,12 @@ def reinterpreted(shape: Axes, strides: Axes, itemsize: int, new_size: int) -> t
         if not any(nbytes % new_size for nbytes in (*steps, shape[-1] * itemsize)):
             lengths = (*shape[:-1], shape[-1] * itemsize // new_size)
             return lengths, (*[step // new_size for step in steps], 1)
+        reason = f"the bytes of the last axis, and of every stride, must divide by {new_size}"
+    else:
+        reason = "it needs a last axis that is contiguous"
     raise ShapeMismatchError(
         f"Shape {shape} with strides {strides} cannot change from items of {itemsize} bytes to "
-        f"items of {new_size}: the last axis must be contiguous, and its bytes and every stride "
-        f"must divide by {new_size}."
+        f"items of {new_size}: {reason}."
     )
 
 

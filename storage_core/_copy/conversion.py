@@ -17,7 +17,6 @@ from storage_core._memory.ordering import wait_for
 from storage_core._memory.view import StridedView
 from storage_core._runtime.context import DeviceContext
 from storage_core.backend import Convert
-from storage_core.errors import OutOfMemoryError
 
 
 def convert(target: StridedView, source: StridedView, flags: int = 0) -> None:
@@ -55,12 +54,10 @@ def convert_beyond_link(target: StridedView, source: StridedView, flags: int) ->
         # Staging pays only where the device has memory of its own.
         or card.pinning is None
         or card.pinning.stage_from is None
-        or card.pool.limit - card.pool.allocated < 2 * aligned(narrow.nbytes)
     ):
         return False
-    try:
-        room = staging.scratch(card, narrow.nbytes)
-    except OutOfMemoryError:
+    room = staging.spare_scratch(card, narrow.nbytes)
+    if room is None:
         return False
     with room as scratch:
         middle = scratch.part(0, narrow.nbytes, narrow.dtype)

@@ -31,9 +31,10 @@ def copy(target: StridedView, source: StridedView, flags: int = 0) -> None:
     began = time.perf_counter() if watchers else 0.0
     access = Access((source,), (target,))
     try:
-        access.begin(None, bring_back=not target_context.is_host)
-        if target_context.is_host and source.allocation.residency is not None and source.nbytes:
-            source = source.allocation.residency.for_host(source)
+        if source.allocation.residency is None or target_context is source_context:
+            access.begin()
+        else:
+            source = _begin_leaving_source(access, target, source)
             source_context = source.allocation.context
         if target_context.is_meta or not target.nbytes:
             if source_context.is_host and target_context.is_meta:
@@ -58,6 +59,17 @@ def copy(target: StridedView, source: StridedView, flags: int = 0) -> None:
         raise
     if began and target.nbytes:
         announce(source_context, target_context, target.nbytes, began)
+
+
+def _begin_leaving_source(access: Access, target: StridedView, source: StridedView) -> StridedView:
+    """Begin a copy to another device, for which a spilled source is read where it is."""
+    access.begin(None, bring_back=False)
+    if not target.nbytes or target.allocation.context.is_meta:
+        return source
+    if target.allocation.residency is not None:
+        target.allocation.residency.use(target.allocation, True)
+    readable: StridedView = source.allocation.residency.for_reading(source)
+    return readable
 
 
 def announce(

@@ -109,7 +109,11 @@ def _move(target: Pages, source: Pages, flags: int) -> None:
     for first in range(0, len(target.indices), per_chunk):
         there, here = target.part(first, per_chunk), source.part(first, per_chunk)
         nbytes = len(here.indices) * here.page_bytes
-        with staging.scratch(origin if packs else to, nbytes) as scratch:
+        room = staging.spare_scratch(origin if packs else to, nbytes)
+        if room is None:
+            _copy_each(there, here, flags)
+            continue
+        with room as scratch:
             middle = _packed(scratch, here)
             _move(middle, here, flags)
             _move(there, middle, flags)

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import threading
 import time
+import traceback
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -40,7 +41,7 @@ class Residency:
     Attributes:
         lock: Held while the allocation moves in either direction, or is being exported.
         host_copy: The same bytes on the host. After a return it is kept until they are written.
-        is_zero: Whether the bytes were discarded and not written since, so need no copy.
+        is_zero: Whether it was discarded or is new, and unwritten since, so needs no copy.
         is_fixed: Whether its address was given out with no way to learn when that use ends.
         trips: How often it has left, so that a note of its old address is seen to be stale.
     """
@@ -80,8 +81,8 @@ class Residency:
             return self._spiller.clock - self._prefetched_at
         return abs(self._interval - (self._spiller.clock - self._last_use))
 
-    def for_host(self, view: StridedView) -> StridedView:
-        """Return where the host should read `view`: if it is away, in its host copy."""
+    def for_reading(self, view: StridedView) -> StridedView:
+        """Return where another device should read `view`: if it is away, in its host copy."""
         with self.lock:
             if self.is_spilled and self.host_copy is not None:
                 return view.moved_to(self.host_copy.allocation)
@@ -159,6 +160,29 @@ class Spiller:
     def __init__(self, context: DeviceContext) -> None:
         self.clock = 0
         self._context = context
+        self._turn = threading.RLock()
+
+    def bring_back_all(self, access: Access, timeout: float | None) -> None:
+        """Bring back all the views of an access that holds its guards, and note their use.
+
+        Threads take turns at this, and give up their guards while they wait. Otherwise two could
+        each hold part of what they need, and leave no room for the rest.
+        """
+        while not self._turn.acquire(blocking=False):
+            access.release()
+            with self._turn:
+                pass
+            access.acquire(timeout)
+        try:
+            for view in access.views:
+                if view.allocation.residency is not None and view.nbytes:
+                    view.allocation.residency.use(view.allocation, view in access.writes)
+        finally:
+            self._turn.release()
+
+    def track_new(self, allocation: Allocation) -> None:
+        """Its values mean nothing until it is written, so a spill need not keep them."""
+        residency_of(allocation).is_zero = True
 
     def spilled_bytes(self) -> int:
         return sum(state.counted for state in self._residencies() if state.is_spilled)
@@ -172,7 +196,11 @@ class Spiller:
         """Spill about `nbytes` of idle allocations, and say whether there is now more room."""
         deadline, before = time.monotonic() + _BUSY_SECONDS, self._context.pool.in_use()
         while True:
-            freed, is_busy = self._spill_idle(nbytes)
+            try:
+                freed, is_busy = self._spill_idle(nbytes)
+            except BaseException as error:
+                traceback.clear_frames(error.__traceback__)  # They hold every live allocation.
+                raise
             if freed or self._context.pool.in_use() < before:
                 return True
             if not is_busy or time.monotonic() > deadline:
@@ -181,15 +209,16 @@ class Spiller:
 
     def _spill_idle(self, nbytes: int) -> tuple[int, bool]:
         """Return how much was spilled, and whether other threads are using what else could be."""
-        resident, is_busy = [], False
+        resident, unexplained = [], self._context.pool.in_use()
         for allocation in self._live():
+            unexplained -= allocation.block.counted()
             guards = allocation.guards
             if obstacle_to(allocation) or any(holder.is_this_threads() for holder in guards):
                 continue
             if allocation.block.size:
                 resident.append(allocation)
-            elif guards:
-                is_busy = True  # It is on its way back, and has taken its room already.
+        # The rest is scratch memory, or is being allocated just now, perhaps by another thread.
+        is_busy = unexplained > 0 and threading.active_count() > 1
         resident.sort(key=lambda one: residency_of(one).time_to_next_use(), reverse=True)
         freed = 0
         for allocation in resident:

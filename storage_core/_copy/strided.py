@@ -116,14 +116,15 @@ def _repeated_like(packed: StridedView, source: StridedView) -> StridedView:
 
 def _broadcast(target: StridedView, source: StridedView, flags: int) -> None:
     """Send each element to the target's device once, and repeat it there."""
-    distinct = source.without_repeats()
-    if distinct.size * target.itemsize > _PIECE_BYTES:
-        _copy_in_pieces(target, source, flags)
-        return
+    distinct, context = source.without_repeats(), target.allocation.context
+    is_small = distinct.size * target.itemsize <= _PIECE_BYTES
     with ExitStack() as stack:
-        arrived = _temporary(target.allocation.context, distinct, target.dtype, stack)
-        copy_strided(arrived, distinct, flags)
-        copy_strided(target, _repeated_like(arrived, source), flags)
+        arrived = _device_scratch(context, distinct, target.dtype, stack) if is_small else None
+        if arrived is None:
+            _copy_in_pieces(target, source, flags)
+        else:
+            copy_strided(arrived, distinct, flags)
+            copy_strided(target, _repeated_like(arrived, source), flags)
 
 
 def _copy_in_pieces(target: StridedView, source: StridedView, flags: int) -> None:
@@ -146,13 +147,14 @@ def _pack(distinct: StridedView, source: StridedView, stack: ExitStack) -> Strid
     context = source.allocation.context
     packed = None
     if distinct.is_contiguous or _can_gather(context):
-        packed = _temporary(context, distinct, source.dtype, stack)
+        packed = _device_scratch(context, distinct, source.dtype, stack)
+    if packed is not None:
         target, simple = _simplified(packed, distinct)
         if not _copy_on_device(target, simple):
             packed.allocation.release()
             packed = None
     if packed is None:
-        packed = _temporary(host_context(), distinct, source.dtype, stack)
+        packed = _host_scratch(distinct, source.dtype, stack)
         strided_fallbacks.fetch(packed, distinct)
     return packed if distinct is source else _repeated_like(packed, source)
 
@@ -161,11 +163,13 @@ def _spread(target: StridedView, packed: StridedView, flags: int, stack: ExitSta
     """Copy contiguous elements from anywhere to a strided target."""
     context = target.allocation.context
     if packed.allocation.context is not context or packed.dtype is not target.dtype:
-        arrived = _temporary(context, target, target.dtype, stack)
+        arrived = _device_scratch(context, target, target.dtype, stack)
+        if arrived is None:
+            arrived = _host_scratch(target, target.dtype, stack)
         _copy_packed(arrived, packed, flags)
         packed = arrived
     target, packed = _simplified(target, packed)
-    if not _copy_on_device(target, packed):
+    if packed.allocation.context is not context or not _copy_on_device(target, packed):
         strided_fallbacks.copy_runs(target, packed)
 
 
@@ -176,9 +180,18 @@ def _copy_packed(target: StridedView, source: StridedView, flags: int) -> None:
         convert(target, source, flags)
 
 
-def _temporary(
+def _device_scratch(
     context: DeviceContext, like: StridedView, dtype: DType, stack: ExitStack
-) -> StridedView:
-    """Allocate contiguous scratch memory of the shape of `like`, until `stack` closes."""
-    scratch = stack.enter_context(staging.scratch(context, like.size * dtype.itemsize))
+) -> StridedView | None:
+    """Allocate contiguous scratch of the shape of `like` until `stack` closes, if there is room."""
+    room = staging.spare_scratch(context, like.size * dtype.itemsize)
+    return None if room is None else _shaped(stack.enter_context(room), like, dtype)
+
+
+def _host_scratch(like: StridedView, dtype: DType, stack: ExitStack) -> StridedView:
+    room = staging.scratch(host_context(), like.size * dtype.itemsize)
+    return _shaped(stack.enter_context(room), like, dtype)
+
+
+def _shaped(scratch: StridedView, like: StridedView, dtype: DType) -> StridedView:
     return packed_view(scratch.allocation, 0, like.size, dtype, like.shape, False)

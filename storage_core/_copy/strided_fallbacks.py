@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterator
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -11,7 +12,7 @@ from storage_core._base import layout
 from storage_core._base.dtypes import DType, NDArray
 from storage_core._copy import routes
 from storage_core._memory import staging
-from storage_core._memory.access import submit
+from storage_core._memory.access import WAIT, submit
 from storage_core._memory.devices import host_context
 from storage_core._memory.view import StridedView, strided_view
 
@@ -50,7 +51,7 @@ def fetch(target: StridedView, source: StridedView) -> None:
 
 
 def copy_runs(target: StridedView, source: StridedView) -> None:
-    """Spread contiguous elements over a target on their device, one call for each unbroken run."""
+    """Spread packed elements, from its device or the host, over a target: a call for each run."""
     shape, strides, itemsize = target.shape, target.strides, target.itemsize
     run = itemsize
     if strides[-1] == 1:
@@ -58,12 +59,24 @@ def copy_runs(target: StridedView, source: StridedView) -> None:
     handle, source_handle = target.allocation.block.handle, source.allocation.block.handle
     steps = [range(0, n * s * itemsize, s * itemsize) for n, s in zip(shape, strides, strict=True)]
 
-    def copy_from(stream: object) -> None:
+    def runs() -> Iterator[tuple[int, int]]:
         for number, offsets in enumerate(itertools.product(*steps)):
-            start = source.start + number * run
-            handle.copy_from(target.start + sum(offsets), source_handle, start, run, stream)
+            yield target.start + sum(offsets), number * run
 
-    submit(target.allocation.context, target, source, copy_from, ())
+    def copy_from(stream: object) -> None:
+        for offset, done in runs():
+            handle.copy_from(offset, source_handle, source.start + done, run, stream)
+
+    def write(memory: memoryview, stream: object) -> None:
+        for offset, done in runs():
+            handle.write(offset, memory[done : done + run], stream)
+
+    context = target.allocation.context
+    if source.allocation.context is context:
+        submit(context, target, source, copy_from, ())
+    else:
+        submit(context, target, source, write, (source.memory(),), WAIT)
+        context.count_transfer(source.nbytes, 0)
 
 
 def may_share_elements(first: StridedView, second: StridedView) -> bool:

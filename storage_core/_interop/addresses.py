@@ -113,8 +113,11 @@ def export_address(
     if not (allocation.block.external or allocation.finalizer is None):
         residency = residency_of(allocation)
         with residency.lock:
+            was_spilled = residency.is_spilled
             residency.use(allocation, not view.readonly)
             residency.is_fixed |= for_good
+        if was_spilled and consumer is None:  # The consumer cannot know of the upload just queued.
+            ordering.wait_for(None, view, write=False, replace=False)
     if not allocation.block.size:
         return 0
     address = context.call_once(context.dlpack.address, allocation.block.handle)

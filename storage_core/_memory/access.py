@@ -49,8 +49,13 @@ class Access(GuardSet):
             pinned_for = view.allocation.block.pinned_for
             if pinned_for is not None and pinned_for.inherited and view.nbytes:
                 raise inherited_error(f"Memory pinned for {pinned_for.device}")
-            if view.allocation.residency is not None and bring_back and view.nbytes:
-                view.allocation.residency.use(view.allocation, view in self.writes)
+        for view in self.views if bring_back else ():
+            residency = view.allocation.residency
+            if residency is not None and view.nbytes:
+                if residency.is_spilled:
+                    view.allocation.context.spiller.bring_back_all(self, timeout)
+                    break
+                residency.use(view.allocation, view in self.writes)
 
     def begin_for_user(self, stream: StreamState | None, timeout: float | None = None) -> None:
         """Also order the views for any use until `end`, on `stream` or with None by the host."""

@@ -178,6 +178,8 @@ def allocate(context: DeviceContext, nbytes: int) -> Allocation:
     allocation = allocate_scratch(context, nbytes)
     live = context.allocations
     if live is not None:
+        if context.spiller is not None and context.pool.spill is not None:
+            context.spiller.track_new(allocation)
         live[ref(allocation, live.pop)] = None
     if watchers and nbytes:
         announce(allocation)

@@ -65,10 +65,14 @@ def collect(context: DeviceContext) -> None:
 
 def empty_cache(context: DeviceContext) -> None:
     """Free the cached blocks, and the host copies that were kept only to save a later download."""
-    for device in open_contexts() if context.is_host else [context]:
+    _drop_kept_copies(None if context.is_host else context)
+    _empty_pools(context)
+
+
+def _drop_kept_copies(context: DeviceContext | None = None) -> None:
+    for device in open_contexts() if context is None else [context]:
         if device.spiller is not None:
             device.spiller.drop_kept_copies()
-    _empty_pools(context)
 
 
 def _empty_pools(context: DeviceContext) -> None:
@@ -92,7 +96,10 @@ def _add_pools(context: DeviceContext, host: DeviceContext | None) -> None:
             lambda: [other for other in open_contexts() if other.backend is context.backend],
         )
     context.make_room = partial(_make_room, context)
-    context.pool = Pool(str(context.device), context, context.info, partial(_new_block, context))
+    pool = Pool(str(context.device), context, context.info, partial(_new_block, context))
+    for host_pool in filter(None, (pool if context.is_host else None, context.pinned_pool)):
+        host_pool.drop_spares = _drop_kept_copies
+    context.pool = pool
 
 
 def _make_room(context: DeviceContext) -> None:

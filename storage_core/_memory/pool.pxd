@@ -15,7 +15,7 @@ cdef class Pool:
     cdef DeviceContext _context
     cdef dict _buckets
 
-    @cython.locals(size=Py_ssize_t)
+    @cython.locals(size=Py_ssize_t, block=Block)
     cpdef Block take(self, nbytes)
 
     @cython.locals(block=Block, newest=Block)

@@ -10,6 +10,7 @@ import gc
 import heapq
 import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -38,6 +39,8 @@ _SMALL, _MEDIUM = MIB, 16 * MIB
 _MOST_SLACK = 64 * MIB
 # How long an allocation waits for a stream that makes no progress, before it lets the cache grow.
 _STALL_SECONDS = 1.0
+# How long it goes on making room that other threads then take.
+_CONTEST_SECONDS = 10.0
 
 _collecting = threading.RLock()
 
@@ -56,6 +59,7 @@ class Pool:
             They count as allocated until the next call takes them in.
         allocated: The bytes of live blocks, each counted as its request rounded to a size class.
         slack: What the live blocks hold beyond that.
+        drop_spares: Drops live blocks that are kept only to save time.
         spill: If set, moves about that many live bytes to the host, and says if it moved any.
     """
 
@@ -76,6 +80,7 @@ class Pool:
         self.lock = new_lock()
         self.allocated = self.cached = self.slack = self.peak = self.hits = self.misses = 0
         self.limit = UNLIMITED
+        self.drop_spares: Callable[[], None] = lambda: None
         self.spill: Callable[[int], bool] | None = None
         self._name = name
         self._context = context
@@ -96,10 +101,12 @@ class Pool:
                 f"{format_bytes(self._largest)}. Split the data."
             )
         size = self._size_class(nbytes)
-        while True:
-            block = self._try_to_take(nbytes, size)
-            if block is not None:
-                return block
+        block = self._try_to_take(nbytes, size)
+        if block is None:
+            deadline = time.monotonic() + _CONTEST_SECONDS
+            while block is None and time.monotonic() < deadline:
+                block = self._try_to_take(nbytes, size)
+        return self._allocate(nbytes, size) if block is None else block
 
     def _try_to_take(self, nbytes: int, size: int) -> Block | None:
         """Return a block, or None after making room for another try."""
@@ -140,18 +147,21 @@ class Pool:
             return block
         if self._exported.wait_if_due(size, self._excess() > 0):
             return None
-        before = self.allocated
+        before, served = self.allocated, self.hits + self.misses
         if size > self.limit - before and self._spill_for(size):
             return None  # A spilled block may suit as it is, and then none is freed or allocated.
         try:
-            block = self._allocate(size)
+            return self._allocate(nbytes, size)
         except OutOfMemoryError:
+            if self.spill is not None and (before, served) != (
+                self.allocated,
+                self.hits + self.misses,
+            ):
+                return None  # Another thread was quicker, and what it took may be idle by now.
             is_full = size <= self.limit - before
             if (is_full and self._spill_for(size)) or self._allocated_after_collection() < before:
                 return None
             raise
-        block.requested = nbytes
-        return block
 
     def collect(self) -> None:
         """Take in the returned blocks, and free idle ones until the cache is within its bound."""
@@ -254,7 +264,7 @@ class Pool:
         most = size // 2 if size <= _SMALL else size // 4
         return min(most, min(_MOST_SLACK, self._total // 256) - self.slack)
 
-    def _allocate(self, size: int) -> Block:
+    def _allocate(self, nbytes: int, size: int) -> Block:
         """Get a new block from the backend."""
         if self._excess() > 0:
             self._wait_for_backlog(size)
@@ -272,6 +282,7 @@ class Pool:
                 reason = "the memory is full. Drop some storages or ask for less."
                 raise self._refusal(size, reason) from error.__cause__
             raise
+        block.requested = nbytes
         with self.lock:
             self.peak = max(self.peak, self.allocated)
             self.misses += 1
@@ -285,7 +296,11 @@ class Pool:
         return self.spill(over_limit if over_limit > 0 else size)
 
     def _allocated_after_collection(self) -> int:
-        """Run the cycle collector, since some blocks may be held only by garbage."""
+        """Let go of what is only kept in case, and of blocks that only garbage holds."""
+        before = self.in_use()
+        self.drop_spares()
+        if self.in_use() < before:
+            return self.allocated
         # A collection does nothing while another thread's is running, so wait a while for that.
         is_locked = _collecting.acquire(timeout=_STALL_SECONDS)
         try:

@@ -19,6 +19,7 @@ from storage_core._memory.devices import STAGING_BYTES
 from storage_core._memory.view import BYTE, StridedView, flat_view
 from storage_core._runtime.context import DeviceContext
 from storage_core._runtime.streams import StreamEvent
+from storage_core.errors import OutOfMemoryError
 
 CHUNK_BYTES = 8 * MIB
 """The largest staging buffer. A longer transfer is cut into chunks."""
@@ -101,6 +102,17 @@ def scratch(context: DeviceContext, nbytes: int) -> Scratch:
     allocation = allocate_scratch(context, nbytes)
     announce(allocation)
     return Scratch(allocation, nbytes)
+
+
+def spare_scratch(context: DeviceContext, nbytes: int) -> Scratch | None:
+    """Like `scratch`, for a caller that has a slower way: None if the device has no room."""
+    pool = context.pool
+    if pool.spill is None and pool.limit - pool.in_use() < nbytes:
+        return None
+    try:
+        return scratch(context, nbytes)
+    except OutOfMemoryError:
+        return None
 
 
 def pinned_scratch(context: DeviceContext, nbytes: int) -> Scratch:

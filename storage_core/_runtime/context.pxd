@@ -6,7 +6,7 @@ from storage_core._runtime.streams cimport StreamState
 @cython.final
 cdef class DeviceContext:
     cdef dict __dict__
-    cdef public object device, pool, pinned_pool, events_with_memory, entered
+    cdef public object device, spiller, pool, pinned_pool, events_with_memory, entered
     cdef public object host_memory, adoption, fill, convert, gather, strided_copy
     cdef public dict allocations
     cdef public StreamState default_stream, all_streams

@@ -1,10 +1,13 @@
 """Allocations that leave their device and come back."""
 
+import contextlib
 import functools
 import gc
 import itertools
 import pickle
 import random
+import sys
+import threading
 
 import numpy as np
 import pytest
@@ -35,6 +38,26 @@ def device(request):
 
 def layers_on(device, count, nbytes=4 * KIB):
     return [sc.full(nbytes, number, "uint8", device) for number in range(count)]
+
+
+@contextlib.contextmanager
+def full_host():
+    gc.collect()
+    sc.set_limit("cpu", sc.memory_stats("cpu").allocated_bytes)
+    try:
+        yield
+    finally:
+        sc.set_limit("cpu", None)
+
+
+@contextlib.contextmanager
+def eager_switching():
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(interval)
 
 
 def use(storage, write=False):
@@ -236,16 +259,13 @@ def test_a_model_that_is_no_longer_used_gives_way(install_backend):
 def test_a_full_host_loses_no_value(install_backend):
     (storage,) = layers_on(Spy(install_backend).first, 1, 64 * KIB)
     storage.fill(9)
-    sc.set_limit("cpu", sc.memory_stats("cpu").allocated_bytes)
-    try:
-        with pytest.raises(sc.OutOfMemoryError):
-            sc.spill(storage)
-    finally:
-        sc.set_limit("cpu", None)
+    with full_host(), pytest.raises(sc.OutOfMemoryError):
+        sc.spill(storage)
     assert (storage.is_spilled, set(storage.tolist())) == (False, {9})
 
 
 def test_dropping_a_spilled_storage_frees_its_host_copy(install_backend):
+    gc.collect()
     device = Spy(install_backend).first
     before = sc.memory_stats("cpu").allocated_bytes
     layers = layers_on(device, 2)
@@ -322,3 +342,68 @@ def test_a_trace_counts_an_allocation_once_however_often_it_returns(install_back
             sc.spill(storage)
             use(storage)
     assert f"{device}: 4 KiB live in 1 allocation" in trace.report()
+
+
+def test_a_load_larger_than_the_limit_uploads_each_byte_once(install_backend, tmp_path):
+    device = Spy(install_backend, backend.Fill).first
+    sc.save(tmp_path / "model", {str(n): np.full(16 * KIB, n, "uint8") for n in range(16)})
+    sc.set_limit(device, 64 * KIB, spill=True)
+    model = sc.load(tmp_path / "model", device)
+    assert sc.memory_stats(device).uploaded_bytes == 256 * KIB
+    assert [set(tensor.tolist()) for tensor in model.values()] == [{n} for n in range(16)]
+
+
+def test_threads_whose_launches_fit_only_one_at_a_time_all_succeed(install_backend):
+    device = Spy(install_backend).first
+    sc.set_limit(device, 16 * KIB, spill=True)
+    entering = threading.Barrier(2)
+
+    def launch_often(buffers):
+        for _ in range(100):
+            entering.wait(30)
+            with sc.native(read=buffers[:2], write=buffers[2:]):
+                pass
+        assert [set(buffer.tolist()) for buffer in buffers] == [{0}, {1}, {2}]
+
+    with eager_switching():
+        together(*(functools.partial(launch_often, layers_on(device, 3)) for _ in range(2)))
+
+
+def test_a_kept_host_copy_gives_way_when_the_host_is_full(install_backend):
+    first, second = layers_on(Spy(install_backend).first, 2, 64 * KIB)
+    sc.spill(first)
+    use(first)
+    with full_host():
+        sc.spill(second)
+    assert (second.is_spilled, set(first.tolist()), set(second.tolist())) == (True, {0}, {1})
+
+
+def test_a_held_refusal_keeps_no_storage_alive(install_backend):
+    device = Spy(install_backend).first
+    layers = layers_on(device, 4, 64 * KIB)
+    sc.set_limit(device, 256 * KIB, spill=True)
+    with full_host(), pytest.raises(sc.OutOfMemoryError) as held:
+        sc.empty(64 * KIB, "uint8", device)
+    del layers
+    assert sc.memory_stats(device).allocated_bytes == 0, held
+
+
+def test_a_spilled_source_reaches_another_device_without_coming_back(spy):
+    (storage,) = layers_on(spy.first, 1)
+    storage.fill(5)
+    sc.spill(storage)
+    assert (set(storage.to(spy.second).tolist()), len(storage.to("meta"))) == ({5}, 4 * KIB)
+    assert storage.is_spilled
+
+
+def test_threads_that_allocate_most_of_the_limit_are_never_refused(install_backend):
+    device = Spy(install_backend).first
+    sc.set_limit(device, 100 * KIB, spill=True)
+
+    def allocate_often():
+        for step in range(200):
+            sc.empty((60 + step % 8 * 4) * KIB, "uint8", device)
+        assert sc.memory_stats(device).reserved_bytes <= 100 * KIB
+
+    with eager_switching():
+        together(*[allocate_often] * 3)

@@ -306,3 +306,17 @@ def test_a_tensors_guards_give_arrays_of_its_geometry():
         assert (column.tolist(), column.flags.writeable) == ([1, 2, 3], False)
         with pytest.raises(sc.BorrowError):
             tensor[1, 3] = 0
+
+
+@pytest.mark.parametrize("capabilities", [(), EVERYTHING], ids=["bare", "complete"])
+def test_pages_are_swapped_on_a_device_that_has_no_room_left(install_backend, capabilities):
+    device = Spy(install_backend, *capabilities).first
+    cache, expected = twins((2, 8, 64), "float32", device)
+    swap, values = twins((2, 3, 64), "float32", "cpu", seed=1)
+    sc.set_limit(device, sc.memory_stats(device).allocated_bytes)
+    cache.put([6, 1, 4], swap, 1)
+    cache[:, ::7, :2] = values[0, 0, :2]
+    expected[:, [6, 1, 4]], expected[:, ::7, :2] = values, values[0, 0, :2]
+    swap.put([2, 0], cache, 1, source_indices=[7, 3])
+    assert cache.tobytes() == expected.tobytes()
+    assert swap.to_numpy()[:, [2, 0]].tobytes() == expected[:, [7, 3]].tobytes()

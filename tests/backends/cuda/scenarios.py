@@ -16,6 +16,7 @@ import numpy as np
 import pytest
 
 import storage_core as sc
+from storage_core._interop import capsules
 from storage_core._memory.staging import CHUNK_BYTES, MOST_CHUNKS
 from storage_core._runtime.plain import PlainBackend
 from tests.backends.cuda import foreign
@@ -387,6 +388,17 @@ def a_spill_follows_the_kernel_of_a_consumer_that_has_let_go():
     foreign.set_slowly(address, N, NEW, consumer)
     sc.spill(storage)
     assert values(storage) == {NEW}
+
+
+@scenario
+def a_consumer_that_asks_for_no_ordering_finds_spilled_memory_back():
+    storage = resident(NEW)
+    sc.spill(storage)
+    sc.empty_cache("cuda")
+    with slow_stream():
+        capsule = storage.__dlpack__(stream=-1)
+    address = capsules.consume(capsule)[0].address
+    assert foreign.read(address, N, foreign.new_stream()) == {NEW}
 
 
 # Blocks that were dropped
