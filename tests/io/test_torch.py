@@ -4,6 +4,7 @@ import collections
 import os
 import pickle
 import pickletools
+import tracemalloc
 import zipfile
 
 import numpy as np
@@ -123,6 +124,12 @@ def test_a_bare_tensor_takes_the_stem_and_needs_no_torch(save):
     """)
 
 
+def test_long_doubles_become_python_numbers(save):
+    with sc.Checkpoint(save({"loss": np.longdouble(1.5), "z": np.clongdouble(2j)})) as file:
+        assert file.metadata == {"loss": 1.5, "z": 2j}
+        assert list(map(type, file.metadata.values())) == [float, complex]
+
+
 def test_colliding_names_are_refused(save):
     with pytest.raises(sc.FileFormatError, match=r"collide.*'a\.0'"):
         sc.load(save({"a": [torch.ones(1)], "a.0": torch.ones(1)}))
@@ -204,6 +211,9 @@ BAD = {
     "tall stack": (torch_archive(b"N" * 2**18 + b"."), "too large"),
     "state of a global": (torch_archive(b"ctorch\nSize\n}b."), "state"),
     "vast bytes": (torch_archive(b"c__builtin__\nbytearray\nJ\0\0\0\x7f\x85R."), "damaged"),
+    "bytes as a storage": (torch_archive(b"C\5abcdeQ."), "bytes in place of a list"),
+    "bytes as a size": (torch_archive(b"ctorch\nSize\nC\1a\x85R."), "bytes in place of a list"),
+    "bytes as a set": (torch_archive(b"cbuiltins\nset\nC\1a\x85R."), "bytes in place of a list"),
     "script": (zipped({"m/data.pkl": b"", "m/constants.pkl": b""}), "TorchScript"),
 }
 
@@ -214,6 +224,23 @@ def test_a_bad_file_is_refused_with_its_cause(path, monkeypatch, data, cause):
     path.write_bytes(data)
     with pytest.raises(sc.FileFormatError, match=f"model.pt: .*{cause}"):
         sc.load(path)
+
+
+def test_equal_long_strings_are_one_object_and_so_are_quick_to_compare(save):
+    with sc.Checkpoint(save({name: "ab" * 500 + name[1] for name in ("a!", "b!")})) as file:
+        assert file.metadata["a!"] is file.metadata["b!"]
+
+
+def test_a_long_folder_name_is_not_copied_for_each_missing_storage(path):
+    storages = (b"(U\7storagectorch\nByteStorage\nU\4%04dNK\0tQ" % key for key in range(1000))
+    path.write_bytes(zipped({"m" * 60_000 + "/data.pkl": b"".join(storages) + b"."}))
+    tracemalloc.start()
+    try:
+        with pytest.raises(sc.FileFormatError, match="missing"):
+            sc.load(path)
+        assert tracemalloc.get_traced_memory()[1] < 20 * 2**20
+    finally:
+        tracemalloc.stop()
 
 
 def test_the_hand_made_view_is_sound_when_it_fits(path):

@@ -73,8 +73,9 @@ def parse_archive(archive: zips.Archive) -> Header:
 
     storages = _Storages()
     value = unpickling.load(io.BytesIO(contents("data.pkl")), storages.rules)
-    members = [f"{folder}data/{key}" for key in storages.sizes]
-    for member, nbytes in zip(members, storages.sizes.values(), strict=True):
+    members = []
+    for key, nbytes in storages.sizes.items():
+        members.append(member := f"{folder}data/{key}")
         if member not in archive.members or archive.members[member].file_size < nbytes:
             raise FileFormatError(
                 f"the storage {quoted(member)} is missing, or has fewer than its {nbytes} bytes."
@@ -92,7 +93,7 @@ def parse_legacy(source: Source) -> Header:
         raise FileFormatError("this is a Python pickle, but not one that torch.save wrote.")
     _version, _system, value, keys = (unpickling.load(cursor, storages.rules) for _ in range(4))
     is_listed = type(keys) is list and all(type(key) is str for key in keys)
-    if not is_listed or sorted(keys) != sorted(storages.sizes):
+    if not is_listed or len(keys) != len(storages.sizes) or set(keys) != storages.sizes.keys():
         raise FileFormatError("the pickle is damaged: it uses other storages than it lists.")
     places, end = {}, cursor.position
     for key in keys:

@@ -65,9 +65,16 @@ class StoredTensor:
     flags: Any = None
 
 
+def _items(value: Any) -> Any:
+    """Require a list or tuple. A long string is cheap to store, and dear to take apart."""
+    if type(value) not in (list, tuple):
+        raise ValueError(f"it has a {type(value).__name__} in place of a list")
+    return value
+
+
 def storage_of(identity: Any) -> StoredStorage:
     """Read a persistent id."""
-    kind, storage_class, key, _, count, *view = identity
+    kind, storage_class, key, _, count, *view = _items(identity)
     if kind != "storage" or type(key) is not str or type(count) is not int or count < 0:
         raise ValueError("a persistent id is not that of a storage")
     if view not in ([], [None]):
@@ -111,7 +118,7 @@ def _bytes(data: Any = b"", encoding: Any = None) -> bytes:
 
 
 def _size(lengths: Any) -> tuple[int, ...]:
-    return tuple(map(int.__index__, lengths))
+    return tuple(map(int.__index__, _items(lengths)))
 
 
 def _device(kind: Any, index: Any = None) -> str:
@@ -133,7 +140,10 @@ def _numpy_scalar(dtype: Any, data: Any) -> Any:
         raise ValueError("a NumPy scalar has the wrong size")
     if stored.kind == "U":
         return data.decode("utf-32-be" if dtype.state[1] == ">" else "utf-32-le").rstrip("\0")
-    return np.frombuffer(data, stored)[0].item() if data else b""
+    value = np.frombuffer(data, stored)[0].item() if data else b""
+    if isinstance(value, np.inexact):  # Python has no long double, so `item` leaves it alone.
+        return complex(value) if stored.kind == "c" else float(value)
+    return value
 
 
 _CALLS: dict[str, Callable[..., object]] = {
@@ -147,8 +157,8 @@ _CALLS: dict[str, Callable[..., object]] = {
     "torch.device": _device,
     "collections.OrderedDict": _dict,
     "collections.Counter": _dict,
-    "builtins.set": lambda items=(): set(map(as_key, items)),
-    "builtins.frozenset": lambda items=(): frozenset(map(as_key, items)),
+    "builtins.set": lambda items=(): set(map(as_key, _items(items))),
+    "builtins.frozenset": lambda items=(): frozenset(map(as_key, _items(items))),
     "builtins.complex": lambda real, imaginary: complex(real, imaginary),
     "builtins.bytes": _bytes,
     "builtins.bytearray": lambda *arguments: bytearray(_bytes(*arguments)),

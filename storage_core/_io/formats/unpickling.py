@@ -18,6 +18,7 @@ from storage_core.errors import FileFormatError
 MOST_STEPS = 2**22
 _TALLEST_STACK = 2**17
 _LONGEST_KEY = 16
+_LONG_STRING = 256
 _MOST_INTEGER_BITS = 2048  # Python refuses to print one that is much longer.
 
 _LITERALS = {
@@ -82,6 +83,7 @@ class _Machine:
         self.stack: list[Any] = []
         self.marks: list[int] = []
         self.steps = 0
+        self.strings: dict[str | bytes, str | bytes] = {}
 
     def run(self, file: Any) -> Any:
         stack, marks = self.stack, self.marks
@@ -91,7 +93,7 @@ class _Machine:
             name = opcode.name
             self.steps += 1
             if name in _LITERALS:
-                stack.append(argument)
+                stack.append(self._interned(argument))
             elif name in ("BINPUT", "LONG_BINPUT", "PUT", "MEMOIZE"):
                 index = len(memo) if argument is None else argument
                 if not 0 <= index <= self.steps:
@@ -121,7 +123,7 @@ class _Machine:
                 stack.append(tuple(self._since_mark()))
             case "REDUCE":
                 arguments = stack.pop()
-                stack.append(self._call(stack.pop(), arguments))
+                stack.append(self._interned(self._call(stack.pop(), arguments)))
             case "INT" | "LONG" | "LONG1" | "LONG4":
                 if argument.bit_length() > _MOST_INTEGER_BITS:
                     raise ValueError(f"an integer has more than {_MOST_INTEGER_BITS} bits")
@@ -157,11 +159,18 @@ class _Machine:
                 elif type(stack[-1]) is not dict:
                     raise ValueError(f"it sets the state of a {type(stack[-1]).__name__}")
             case "BINSTRING" | "SHORT_BINSTRING":  # Python 2's text and bytes alike.
-                stack.append(argument.encode("latin-1").decode("utf-8", "surrogateescape"))
+                text = argument.encode("latin-1").decode("utf-8", "surrogateescape")
+                stack.append(self._interned(text))
             case "PROTO" | "FRAME" | "STOP":
                 pass
             case _:
                 raise FileFormatError(f"the pickle has the opcode {name}, which we do not read.")
+
+    def _interned(self, value: Any) -> Any:
+        """Make equal long strings one object, so that comparing them as keys takes no time."""
+        if type(value) in (str, bytes) and len(value) > _LONG_STRING:
+            return self.strings.setdefault(value, value)
+        return value
 
     def _since_mark(self) -> list[Any]:
         mark = self.marks.pop()
