@@ -28,6 +28,8 @@ watchers: list[Callable[[Allocation], None]] = []
 residency_lock = new_lock()
 """Held to give an allocation its `residency`, or to rely on its having none."""
 
+# To count references takes one, which without the GIL another thread would count too.
+_counting = new_lock()
 # Zero-length work never reaches a backend, so this one handle serves every device.
 _NO_MEMORY = MetaHandle(0)
 _RELEASED = Block(_NO_MEMORY, 0, None, False)
@@ -133,10 +135,12 @@ class Allocation:
         return self.exports
 
     def has_exports(self) -> bool:
-        return self.exports is not None and sys.getrefcount(self.exports) > _UNCOUNTED
+        with _counting:
+            return self.exports is not None and sys.getrefcount(self.exports) > _UNCOUNTED
 
     def ref_count(self) -> int:
-        return sys.getrefcount(self.counter) - _UNCOUNTED
+        with _counting:
+            return sys.getrefcount(self.counter) - _UNCOUNTED
 
     def memory(self) -> memoryview:
         """Return all the bytes of a block that the host can address."""

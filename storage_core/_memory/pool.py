@@ -6,10 +6,8 @@ Nothing waits for the device, allocates or frees while it holds the pool's lock.
 
 from __future__ import annotations
 
-import gc
 import heapq
 import sys
-import threading
 import time
 from collections import deque
 from collections.abc import Callable
@@ -17,11 +15,11 @@ from contextlib import ExitStack
 from itertools import islice
 from operator import attrgetter
 
-from storage_core._base.fork import after_fork
 from storage_core._base.locks import new_lock
 from storage_core._base.sizes import MIB, format_bytes
 from storage_core._memory.block import Block
 from storage_core._memory.exported import ExportedBlocks
+from storage_core._memory.garbage import collect_garbage
 from storage_core._runtime.context import DeviceContext
 from storage_core._runtime.streams import StreamState
 from storage_core.backend import DeviceInfo
@@ -41,14 +39,6 @@ _MOST_SLACK = 64 * MIB
 _STALL_SECONDS = 1.0
 # How long it goes on making room that other threads then take.
 _CONTEST_SECONDS = 10.0
-
-_collecting = threading.RLock()
-
-
-@after_fork
-def _forget_other_collections() -> None:
-    global _collecting
-    _collecting = threading.RLock()
 
 
 class Pool:
@@ -301,13 +291,7 @@ class Pool:
         self.drop_spares()
         if self.in_use() < before:
             return self.allocated
-        # A collection does nothing while another thread's is running, so wait a while for that.
-        is_locked = _collecting.acquire(timeout=_STALL_SECONDS)
-        try:
-            gc.collect()
-        finally:
-            if is_locked:
-                _collecting.release()
+        collect_garbage()
         return self.in_use()
 
     def _reserve(self, size: int) -> None:

@@ -1,5 +1,6 @@
 """The cache gives way when the host is full, and emptying it needs no memory of its own."""
 
+import gc
 import sys
 import tracemalloc
 
@@ -22,6 +23,8 @@ CALLS = [
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on the address space")
 @pytest.mark.parametrize("call", CALLS)
 def test_a_host_copy_empties_the_cache_when_only_that_makes_room(tmp_path, call):
+    if "tobytes" in call and "free-threading" in sys.version:
+        pytest.skip("its allocator has reserved the address space for a bytes object already")
     program = f"""
         import pathlib, resource
         import numpy as np, psutil
@@ -49,6 +52,7 @@ def test_a_host_copy_empties_the_cache_when_only_that_makes_room(tmp_path, call)
 
 def test_memory_only_falls_while_many_cached_blocks_are_freed():
     count = 20_000
+    gc.collect()
     sc.empty_cache("cpu")
     tracemalloc.start()
     try:

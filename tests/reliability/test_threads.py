@@ -9,6 +9,7 @@ import pytest
 
 import storage_core as sc
 from storage_core import backend
+from storage_core._memory.garbage import collect_garbage
 from storage_core.testing.threads import together
 from tests.memory.holders import require_unguarded
 from tests.support.parts import need_device
@@ -45,7 +46,7 @@ def require_uniform(array):
 
 
 def require_balanced(spy):
-    gc.collect()
+    collect_garbage()
     sc.empty_cache()
     for device in (spy.first, spy.second):
         stats = sc.memory_stats(device)
@@ -85,7 +86,7 @@ def test_no_copy_between_shared_storages_is_torn():
         require_uniform(storage.to_numpy())
     del storage
     shared.clear()
-    gc.collect()
+    collect_garbage()
     after = [sc.memory_stats(device).allocated_bytes for device in DEVICES]
     assert all(now <= then for now, then in zip(after, before, strict=True))
 
