@@ -1,6 +1,7 @@
 """Fixtures for the whole suite."""
 
 import os
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -26,6 +27,11 @@ settings.load_profile("seeded")
 def install_backend(tmp_path, monkeypatch):
     """Give a function that installs a backend class under a new kind, and returns the kind."""
     return lambda factory: plugins.install(factory, tmp_path, monkeypatch)
+
+
+def pytest_runtest_setup(item):
+    if sys.platform == "win32" and (marker := item.get_closest_marker("posix")):
+        pytest.skip(f"needs {marker.args[0]}")
 
 
 def pytest_collection_modifyitems(config, items):

@@ -6,6 +6,7 @@ import argparse
 import re
 import shlex
 import shutil
+import sys
 from pathlib import Path
 from string import Template
 
@@ -42,7 +43,9 @@ def run(arguments: argparse.Namespace) -> int:
     project = arguments.dir.expanduser() / f"storage-core-{kind}"
     _write_project(project, _render(kind))
     print(f"Wrote {project}. To install and check it:\n")
-    print(f"  pip install pytest -e {shlex.quote(str(project.absolute()))}")
+    folder = str(project.absolute())
+    quoted = f'"{folder}"' if sys.platform == "win32" else shlex.quote(folder)
+    print(f"  pip install pytest -e {quoted}")
     print(f"  storage-core check {kind}:0")
     return 0
 

@@ -8,6 +8,7 @@ complete such a cycle raises.
 from __future__ import annotations
 
 import itertools
+import sys
 import threading
 import time
 from contextlib import suppress
@@ -23,6 +24,8 @@ from storage_core.errors import BorrowError
 # How long a reader lets a waiting writer go first. Without this, readers could starve the writer,
 # and without a bound, the order of the queue alone could cause a deadlock.
 _YIELD_SECONDS = 0.1
+# On Windows, Ctrl-C is noticed only between waits.
+_LONGEST_WAIT_SECONDS = 0.1 if sys.platform == "win32" else 3600
 
 _lock = new_lock()
 _waiting: dict[int, GuardSet] = {}  # By thread.
@@ -139,7 +142,7 @@ class GuardSet:
                     _waiting[self.thread] = self
                 until = self.yields_until if now < self.yields_until else deadline
                 with suppress(Empty):
-                    wakeup.get(timeout=min(max(until - now, 0), 3600))
+                    wakeup.get(timeout=min(max(until - now, 0), _LONGEST_WAIT_SECONDS))
         finally:
             self.wakeup = None
             _waiting.pop(self.thread, None)

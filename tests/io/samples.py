@@ -2,7 +2,8 @@
 
 import json
 import os
-from contextlib import contextmanager
+import sys
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -91,7 +92,18 @@ def leaks_nothing(device="cpu"):
         sc.synchronize()
         return [sc.memory_stats(each).allocated_bytes for each in ("cpu", device)]
 
-    before, files = in_use(), len(os.listdir("/dev/fd"))
+    before, files = in_use(), open_files()
     yield
     assert in_use() == before
-    assert len(os.listdir("/dev/fd")) <= files
+    assert open_files() <= files
+
+
+def open_files():
+    if sys.platform != "win32":
+        return len(os.listdir("/dev/fd"))
+    count = 0
+    for descriptor in range(512):
+        with suppress(OSError):
+            os.fstat(descriptor)
+            count += 1
+    return count

@@ -22,7 +22,7 @@ def test_a_file_loads_by_any_spelling_of_its_path_or_folder(tmp_path, monkeypatc
     folder.mkdir()
     oracle.save_file(ARRAYS, folder / name)
     (folder / f"._{name}").write_bytes(b"what macOS leaves on other file systems")
-    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("USERPROFILE" if os.name == "nt" else "HOME", str(tmp_path))
     monkeypatch.chdir(folder)
     for path in (folder / name, os.fsencode(name), f"~/{folder.name}/{name}", f"{folder}/", "."):
         assert contents(sc.load(path)) == contents(ARRAYS)
@@ -72,6 +72,7 @@ def test_an_index_may_have_a_bom_crlf_and_subfolders(tmp_path):
     assert contents(sc.load(index)) == contents(ARRAYS)
 
 
+@pytest.mark.posix("symbolic links")
 def test_links_to_blobs_load_as_in_the_hugging_face_cache(tmp_path):
     snapshot = tmp_path / "snapshots" / "main"
     snapshot.mkdir(parents=True)

@@ -104,6 +104,7 @@ def test_closing_during_a_load_lets_it_finish(path):
         assert contents(file.load(progress=lambda *_: file.close())) == contents(ARRAYS)
 
 
+@pytest.mark.posix("to replace an open file")
 def test_an_open_checkpoint_stays_one_version(path):
     sc.save(path, ARRAYS)
     with sc.Checkpoint(path) as file:
@@ -128,6 +129,7 @@ def test_threads_may_load_from_one_checkpoint(tmp_path, kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.posix("/proc")
 def test_opening_reads_only_the_header(tmp_path, kind):
     path = write(kind, tmp_path / "file", {"w": noise((2 * MIB,), "int8")})
     sc.Checkpoint(path).close()
@@ -172,6 +174,7 @@ def test_f4_and_f6_load_as_bytes_and_an_unknown_dtype_blocks_no_other(path):
             file.load(into={"a": np.zeros((2, 4), np.float32)})
 
 
+@pytest.mark.posix("a limit on descriptors")
 def test_1000_shards_load_with_256_descriptors(tmp_path):
     write_shards(tmp_path, {f"{n}.safetensors": {f"t{n}": np.full(2, n)} for n in range(1000)})
     run_python(f"""
@@ -187,6 +190,7 @@ def test_1000_shards_load_with_256_descriptors(tmp_path):
     """)
 
 
+@pytest.mark.posix("preadv")
 def test_thousands_of_tiny_tensors_are_read_together(path, monkeypatch):
     arrays = {str(n): np.full(3, n, np.int32) for n in range(5000)}
     oracle.save_file(arrays, path)

@@ -114,6 +114,7 @@ def test_progress_rises_from_zero_to_the_total_on_the_calling_thread(large, opti
     assert {call[1:] for call in calls} == {(total, threading.get_ident())}
 
 
+@pytest.mark.posix("sparse files: Windows would write a terabyte of zeros")
 def test_a_dry_run_reads_no_tensor(path):
     # The body is a terabyte of hole, which no test could read or hold.
     path.write_bytes(pack({"w": {"dtype": "F16", "shape": [2**39], "data_offsets": [0, 2**40]}}))
@@ -166,12 +167,14 @@ def test_a_file_cut_short_during_the_load_is_refused(device, path):
     assert str(path) in str(held.value)
 
 
+@pytest.mark.posix("to replace an open file")
 def test_a_file_replaced_during_the_load_is_read_whole(path):
     sc.save(path, {"w": [1, 2]})
     tensors = sc.load(path, progress=lambda *_: sc.save(path, {"other": [3.0]}))
     assert tensors["w"].storage.tolist() == [1, 2]
 
 
+@pytest.mark.posix("preadv")
 def test_short_reads_are_continued(path, monkeypatch):
     oracle.save_file(every_dtype(), path)
     preadv = os.preadv
@@ -258,6 +261,7 @@ def test_mmap_copies_only_what_is_misaligned_or_converted(path):
         assert all(t.storage.readonly and t.numpy().all() for t in tensors.values())
 
 
+@pytest.mark.posix("to replace a mapped file")
 def test_a_mapped_checkpoint_can_be_saved_over_its_own_file(path):
     oracle.save_file(every_dtype(), path)
     mapped = sc.load(path, mmap=True)

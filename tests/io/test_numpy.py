@@ -98,5 +98,5 @@ BAD = {
 @pytest.mark.parametrize(("data", "cause"), BAD.values(), ids=BAD)
 def test_a_bad_file_is_refused_with_its_cause(tmp_path, data, cause):
     (tmp_path / "file").write_bytes(data)
-    with leaks_nothing(), pytest.raises(sc.FileFormatError, match=f"/file: .*{cause}"):
+    with leaks_nothing(), pytest.raises(sc.FileFormatError, match=rf"[/\\]file: .*{cause}"):
         sc.load(tmp_path / "file")

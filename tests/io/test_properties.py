@@ -1,5 +1,7 @@
 """Seeded properties: we agree with the safetensors package on good files and on damaged ones."""
 
+import os
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -43,7 +45,7 @@ def assert_refused_or_right(path):
 def test_any_checkpoint_loads_and_saves_like_the_oracle(path, checkpoint, mmap):
     path.unlink(missing_ok=True)
     path.write_bytes(pack(*layout(checkpoint)))
-    tensors = sc.load(path, mmap=mmap)
+    tensors = sc.load(path, mmap=mmap and os.name != "nt")  # Windows cannot replace a mapped file.
     assert contents(tensors) == oracle_contents(path) == contents(checkpoint)
     sc.save(path, {name: tensor.T for name, tensor in tensors.items()})
     assert oracle_contents(path) == contents({k: np.transpose(v) for k, v in checkpoint.items()})

@@ -124,6 +124,7 @@ def test_deep_nesting_is_refused_under_any_recursion_limit(path):
     assert "nested" in run_python(program).stdout
 
 
+@pytest.mark.posix("control characters in a file name")
 def test_a_message_is_short_and_has_no_control_characters(tmp_path):
     path = tmp_path / "\x1b[31m.safetensors"
     path.write_bytes(pack({"\x1b[2J\x9b\n" + "w" * 10**5: {**W, "dtype": "\a"}}))
@@ -138,6 +139,7 @@ def test_a_missing_file_raises_the_usual_error(path):
         sc.load(path)
 
 
+@pytest.mark.posix("mkfifo")
 def test_a_named_pipe_is_refused_without_waiting(path):
     os.mkfifo(path)
     with pytest.raises(sc.FileFormatError, match="not a regular file"):

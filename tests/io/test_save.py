@@ -156,6 +156,7 @@ def test_a_header_that_no_reader_would_accept_is_refused(path):
         sc.save(path, {}, metadata={"notes": "x" * 10**8})
 
 
+@pytest.mark.posix("mkfifo")
 def test_a_path_that_cannot_be_a_checkpoint_is_refused(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     for name, error in (
@@ -187,11 +188,11 @@ def test_a_disk_that_is_found_full_at_the_sync_leaves_the_old_file(path, monkeyp
         sc.save(path, {"w": [1]})
 
 
-@pytest.mark.parametrize(
-    ("action", "status"), [("SIG_IGN", errno.EFBIG), ("SIG_DFL", -signal.SIGXFSZ)]
-)
+@pytest.mark.parametrize("action", ["SIG_IGN", "SIG_DFL"])
 @pytest.mark.usefixtures("old_file_survives")
-def test_a_write_that_fails_or_kills_midway_leaves_the_old_file(path, action, status):
+@pytest.mark.posix("fork and a limit on file sizes")
+def test_a_write_that_fails_or_kills_midway_leaves_the_old_file(path, action):
+    status = errno.EFBIG if action == "SIG_IGN" else -signal.SIGXFSZ
     program = f"""
         import os, resource, signal, storage_core as sc
         save, tensors = sc.save, {{"w": bytes(2**21)}}
@@ -210,6 +211,7 @@ def test_a_write_that_fails_or_kills_midway_leaves_the_old_file(path, action, st
 
 
 @pytest.mark.usefixtures("_either_temporary_file")
+@pytest.mark.posix("permission bits")
 def test_a_new_file_obeys_the_umask_and_a_replaced_one_keeps_its_permissions(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     path = tmp_path / f"{'é' * 120}.safetensors"
@@ -225,6 +227,7 @@ def test_a_new_file_obeys_the_umask_and_a_replaced_one_keeps_its_permissions(tmp
     assert list(tmp_path.iterdir()) == [path]
 
 
+@pytest.mark.posix("symbolic links")
 def test_saving_over_a_link_leaves_its_target_alone(tmp_path, path):
     (tmp_path / "blob").write_bytes(b"shared")
     path.symlink_to("blob")

@@ -57,6 +57,7 @@ def test_any_slice_lands_in_any_target_as_numpy_would_put_it(device, cubes, data
 
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if "compressed" not in kind])
 @pytest.mark.parametrize("key", [np.s_[1000:1500], np.s_[::8], np.s_[-1:-400:-3], 7], ids=str)
+@pytest.mark.posix("/proc")
 def test_a_slice_of_rows_reads_only_those_rows(tmp_path, kind, key):
     array = noise((4096, 256), "int32")
     path = write(kind, tmp_path / "file", {"w": array})

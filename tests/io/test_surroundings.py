@@ -1,7 +1,6 @@
 """What a load or a save does about other writers, other users and the caller's buffers."""
 
 import os
-import resource
 import tempfile
 from pathlib import Path
 
@@ -12,7 +11,8 @@ import storage_core as sc
 from tests.io.samples import MIB, leaks_nothing, write_shards
 from tests.support.processes import run_python
 
-as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act for other users")
+is_root = hasattr(os, "geteuid") and os.geteuid() == 0
+as_root = pytest.mark.skipif(not is_root, reason="only root can act for other users")
 
 
 def test_a_save_to_a_missing_folder_gives_the_buffer_back(tmp_path):
@@ -23,7 +23,10 @@ def test_a_save_to_a_missing_folder_gives_the_buffer_back(tmp_path):
     assert "missing" in str(held.value)
 
 
+@pytest.mark.posix("a limit on file sizes")
 def test_a_save_that_fails_midway_gives_the_buffer_back(path):
+    import resource
+
     data, limits = bytearray(MIB), resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (16, limits[1]))
     try:
@@ -75,6 +78,7 @@ def test_a_file_overwritten_in_place_during_the_load_is_refused(tmp_path, name):
             sc.load(tmp_path / name, progress=overwrite)
 
 
+@pytest.mark.posix("to rename an open file")
 def test_a_file_that_is_renamed_or_made_read_only_during_the_load_is_read(path):
     def tidy(done, total):
         if not done:

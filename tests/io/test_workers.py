@@ -20,6 +20,7 @@ def test_an_error_in_another_thread_reaches_the_caller():
         share(range(2), work, lambda result: None, 2)
 
 
+@pytest.mark.posix("pthread_kill")
 def test_ctrl_c_during_the_last_wait_is_held_until_the_jobs_have_ended():
     caller, both, ended = threading.get_ident(), threading.Barrier(2), []
 

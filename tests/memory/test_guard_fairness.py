@@ -156,6 +156,7 @@ class Crowd:
             self.release(number)
 
 
+@pytest.mark.posix("waits that Ctrl-C ends: on Windows a waiter wakes to look for it")
 def test_work_on_another_storage_wakes_no_waiter_and_costs_the_same():
     storage = sc.zeros(4)
 
@@ -172,6 +173,7 @@ def test_work_on_another_storage_wakes_no_waiter_and_costs_the_same():
         assert count_calls(work) <= 1.25 * alone
 
 
+@pytest.mark.posix("waits that Ctrl-C ends: on Windows a waiter wakes to look for it")
 def test_a_release_wakes_only_the_thread_that_waited_for_it():
     with contextlib.closing(Crowd(20)) as crowd:
         assert crowd.woken_by(lambda: crowd.release(7)) == [7]

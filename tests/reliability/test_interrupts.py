@@ -31,7 +31,10 @@ def _default_handler():
 
 def interrupt_the_wait():
     wait_until(waiters)
-    signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+    if sys.platform == "win32":
+        signal.raise_signal(signal.SIGINT)  # As with a real Ctrl-C there, no wait is cut short.
+    else:
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,7 @@ def message(tmp_path, monkeypatch):
 
 
 def command_in(message):
-    return shlex.split(message.rpartition("un: ")[2])
+    return shlex.split(message.rpartition("un: ")[2].replace("\\", "\\\\"))  # Windows' paths.
 
 
 @pytest.mark.parametrize(("editable", "flags"), [(False, []), (True, ["-e"])])
