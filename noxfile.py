@@ -6,8 +6,6 @@ Arguments after `--` go to the tool: `nox -s tests -- -k guards`, `nox -s bench 
 import hashlib
 import os
 import re
-import shlex
-import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,6 +15,9 @@ import nox
 nox.needs_version = ">=2025.2.9"
 nox.options.sessions = ["lint", "types", "docs", "install", "tests", "pure"]
 nox.options.default_venv_backend = "none"
+
+sys.path.insert(0, str(Path(__file__).parent))
+import nox_platforms  # noqa: E402, F401 (importing it adds its sessions)
 
 PYPROJECT = nox.project.load_toml("pyproject.toml")
 FOLDERS = [
@@ -151,42 +152,6 @@ def compat(session: nox.Session, lowest: bool) -> None:
         )
         session.install(*pip_arguments("test"))
         session.run("pytest", "-rs", *session.posargs, env={"CI": None})
-
-
-@nox.session
-def aarch64(session: nox.Session) -> None:
-    """Build the cpu plugin for 64-bit ARM and test it under qemu. Needs Debian and micromamba."""
-    apt_install(session, "gcc-aarch64-linux-gnu", "libc6-dev-arm64-cross", "qemu-user")
-    prefix = session.cache_dir.resolve() / "python-aarch64"
-    if not (prefix / "bin/python").exists():
-        create = ["micromamba", "create", "--yes", "--quiet", f"--prefix={prefix}"]
-        packages = ["--platform=linux-aarch64", "--channel=conda-forge", "python=3.12", "pip"]
-        session.run(*create, *packages, external=True)
-
-    # With this script as sys.executable, Python's own subprocesses are emulated too.
-    python = prefix / "bin/emulated"
-    qemu = 'qemu-aarch64 -L /usr/aarch64-linux-gnu -0 "$0"'
-    python.write_text(f'#!/bin/sh\nexec {qemu} {shlex.quote(str(prefix / "bin/python"))} "$@"\n')
-    python.chmod(0o755)
-
-    compiler = "aarch64-linux-gnu-gcc"
-    env = {"CC": compiler, "LDSHARED": f"{compiler} -shared", "CFLAGS": "-Wall -Werror", "CI": None}
-    tools = ["hypothesis", "pytest", "pytest-timeout"]
-    pip = ["-m", "pip", "install", "--quiet", "--no-compile", "--root-user-action=ignore"]
-    session.run(python, *pip, *tools, ".", "./backends/cpu", env=env, external=True)
-    session.run(python, "-P", "-m", "storage_core", "check", "cpu", external=True)
-    # qemu ignores advice on pages, and aborts if a forked child starts a thread.
-    # The sanitizers' test would build for the host.
-    tests = ["tests/backends/cpu", "-k", "not (huge_pages or forked or sanitizers)", "-rs"]
-    session.run(python, "-m", "pytest", *tests, *session.posargs, env=env, external=True)
-
-
-def apt_install(session: nox.Session, *packages: str) -> None:
-    """Install Debian packages, which takes root only if some are missing."""
-    if subprocess.run(["dpkg", "--status", *packages], capture_output=True).returncode:
-        session.run("apt-get", "update", "-qq", external=True)
-        install = ["apt-get", "install", "-qq", "--no-install-recommends", *packages]
-        session.run(*install, env={"DEBIAN_FRONTEND": "noninteractive"}, external=True)
 
 
 def run(session: nox.Session, tool: str, *arguments: str, **variables: str) -> None:

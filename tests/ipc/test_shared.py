@@ -171,6 +171,7 @@ def test_a_failed_download_gives_its_pages_back(install_backend, monkeypatch, be
     assert sum(arena_descriptors()) <= sum(before) + 4 * os.sysconf("SC_PAGE_SIZE")
 
 
+@pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="every other test shows it here")
 def test_a_python_without_memfd_still_leaves_no_name(monkeypatch, before):
     monkeypatch.delattr(os, "memfd_create")
     shared = sc.to_shared(sc.full(65 * MIB, 1, "uint8"))

@@ -172,7 +172,8 @@ def test_nothing_is_left_when_every_holder_is_killed(tmp_path):
         owners_end, readers_end = context.Pipe()
         holders = [start(own, owners_end), start(read, readers_end)]
         # A file with no name, in no folder, cannot outlast its holders.
-        assert owners_end.recv().endswith("/memfd:storage_core (deleted)")
+        mapping = owners_end.recv()
+        assert workers.ARENA in mapping and mapping.endswith(" (deleted)")
         for holder in holders:
             holder.kill()
             holder.join()

@@ -7,13 +7,16 @@ from pathlib import Path
 
 import storage_core as sc
 
+# How /proc names an arena. Some builds of Python, such as conda-forge's, lack `memfd_create`.
+ARENA = "/memfd:storage_core" if hasattr(os, "memfd_create") else "/dev/shm/#"
+
 
 def arena_descriptors():
     """List the sizes in memory of the arenas that this process has open, one for a descriptor."""
     sizes = []
     for link in Path("/proc/self/fd").iterdir():
         with suppress(FileNotFoundError):
-            if os.readlink(link).startswith("/memfd:storage_core"):
+            if os.readlink(link).startswith(ARENA):
                 sizes.append(link.stat().st_blocks * 512)
     return sizes
 
