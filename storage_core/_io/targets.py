@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Hashable
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from storage_core._base import dtypes, layout
+from storage_core._base.layout import Axes
 from storage_core._interop.data import import_data
 from storage_core._io.formats.entries import Entry
 from storage_core._io.text import quoted
@@ -21,7 +24,15 @@ from storage_core.errors import (
     ShapeMismatchError,
 )
 
-Place: TypeAlias = tuple[Hashable, int, int, int]
+
+class Place(NamedTuple):
+    """A range of an address space, and which of its bytes a view has, in ascending order."""
+
+    space: Hashable
+    low: int
+    high: int
+    shape: Axes
+    strides: Axes
 
 
 def import_target(data: Any) -> StridedView:
@@ -58,23 +69,38 @@ def fitted(view: StridedView, data: Any, entry: Entry) -> StridedView:
 
 
 def place_of(view: StridedView) -> Place:
-    """Return an address space, the view's range there and its size: equal for the same memory."""
+    """Return where a view's bytes lie, which is equal for views of the same bytes."""
     allocation = view.allocation
     # Each import of external memory is an allocation of its own, so only its address tells.
     space, base = allocation.position() if allocation.block.external else (allocation, 0)
-    return (allocation.context, space), base + view.low, base + view.high, view.nbytes
+    shape: Axes = (view.nbytes,)
+    strides: Axes = (1,)
+    if view.high - view.low != view.nbytes:
+        steps = (*(stride * view.itemsize for stride in view.strides), 1)
+        shape, _, strides, _, _ = layout.simplify_pair((*view.shape, view.itemsize), steps, steps)
+    return Place((allocation.context, space), base + view.low, base + view.high, shape, strides)
 
 
 def last_writers(views: dict[str, StridedView]) -> dict[Place, str]:
     """Return the name that is loaded into each place. Of tied ones it is the last, as in torch."""
     writers = {place_of(view): name for name, view in views.items() if view.nbytes}
-    # Views with gaps may interleave without sharing a byte, so only the others are compared.
-    solid = [place for place in writers if place[2] - place[1] == place[3]]
-    solid.sort(key=lambda place: (hash(place[0]), place[1]))
-    for first, second in itertools.pairwise(solid):
-        if first[0] == second[0] and second[1] < first[2]:
-            raise InvalidArgumentError(
-                f"The targets of {quoted(writers[first])} and {quoted(writers[second])} in `into` "
-                "overlap in part, so one would spoil the other."
-            )
+    by_space: dict[Hashable, list[Place]] = {}
+    for place in sorted(writers, key=lambda place: place.low):
+        earlier = [other for other in by_space.get(place.space, ()) if other.high > place.low]
+        for other in earlier:
+            if _share_a_byte(other, place):
+                raise InvalidArgumentError(
+                    f"The targets of {quoted(writers[other])} and {quoted(writers[place])} in "
+                    "`into` overlap in part, so one would spoil the other."
+                )
+        by_space[place.space] = [*earlier, place]
     return writers
+
+
+def _share_a_byte(first: Place, second: Place) -> bool:
+    """Views with gaps may interleave. NumPy tells by the geometry of stand-ins, never reading."""
+    line = as_strided(np.zeros(1, np.uint8), (first.high - first.low,), (1,))
+    one, other = (
+        as_strided(line[p.low - first.low :], p.shape, p.strides) for p in (first, second)
+    )
+    return bool(np.shares_memory(one, other))

@@ -133,6 +133,7 @@ class Copier:
 
 
 SHARED = np.zeros(30, np.float32)
+WIDE = np.zeros((4, 10), np.float32)
 WRONG = {
     "absent": ({"wv": np.zeros((4, 6))}, sc.InvalidArgumentError, "no tensor 'wv'"),
     "shape": ({"w": np.zeros((6, 4))}, sc.ShapeMismatchError, r"'w'.*\(4, 6\).*\(6, 4\)"),
@@ -149,7 +150,20 @@ WRONG = {
         sc.InvalidArgumentError,
         "overlap",
     ),
+    "shared columns": ({"v": WIDE[:, :6], "w": WIDE[:, 4:]}, sc.InvalidArgumentError, "overlap"),
+    "gaps in a solid one": (
+        {"v": WIDE.reshape(-1)[:24].reshape(4, 6), "w": WIDE[::-1, 4:]},
+        sc.InvalidArgumentError,
+        "overlap",
+    ),
 }
+
+
+def test_targets_that_interleave_are_not_taken_for_overlapping(tmp_path):
+    sc.save(path := tmp_path / "fused.safetensors", {"q": W, "k": -W})
+    fused = np.zeros((4, 12), np.float32)
+    sc.load(path, into={"q": fused[:, :6], "k": fused[:, 6:], "tied": fused[::-1, 6:].T})
+    assert np.array_equal(fused, np.hstack([W, -W]))
 
 
 @pytest.mark.parametrize(("into", "error", "message"), WRONG.values(), ids=WRONG)
