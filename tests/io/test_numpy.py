@@ -5,6 +5,7 @@ import struct
 import zipfile
 import zlib
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -64,6 +65,14 @@ def test_objects_and_strings_are_refused_and_block_no_other_array(tmp_path):
     for name, cause in (("o", "is an object array"), ("s", "has the unsupported dtype '<U1'")):
         with pytest.raises(sc.FileFormatError, match=f"'{name}' {cause}"):
             sc.load(path, names=name)
+
+
+@pytest.mark.parametrize("name", ["bfloat16", "float8_e4m3fn", "float8_e5m2"])
+def test_a_dtype_that_numpy_saves_without_its_name_blocks_no_other_array(tmp_path, name):
+    np.savez(path := tmp_path / "mixed.npz", x=np.ones(2, getattr(ml_dtypes, name)), w=np.ones(1))
+    assert list(sc.load(path, names="w")) == ["w"]
+    with pytest.raises(sc.FileFormatError, match=r"'x'.*without their names"):
+        sc.load(path)
 
 
 def claiming(data, size, crc=None):

@@ -89,7 +89,9 @@ def _read_header(source: Source) -> tuple[Any, bool, Any, int]:
         raise FileFormatError(f"has a header of {start} bytes, above {_MOST_HEADER_BYTES}.")
     if start > source.size:
         raise FileFormatError(f"has half a header: {truncated(source.size, start)}")
-    header = io.BytesIO((data if start <= len(data) else source.read(0, start))[8:start])
+    text = (data if start <= len(data) else source.read(0, start))[8:start]
+    # NumPy cannot read the code that it writes for float8_e5m2. Other float8 types get this one.
+    header = io.BytesIO(text.replace(b"'<f1'", b"'|V1'"))
     # Version 3 differs from 2 only in the names of fields, which no dtype of ours has.
     read = numpy_format.read_array_header_1_0 if is_first else numpy_format.read_array_header_2_0
     try:
