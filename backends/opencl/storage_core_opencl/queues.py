@@ -56,8 +56,10 @@ class Queue:
 
         def copy() -> None:
             turn.marker.wait()
+            queue = cl.CommandQueue(self.context)
             # Popped, so that the thread does not hold the source once the caller can go on.
-            cl.enqueue_copy(cl.CommandQueue(self.context), buffer, sources.pop(), dst_offset=offset)
+            cl.enqueue_copy(queue, buffer, sources.pop(), dst_offset=offset)
+            queue.finish()  # A blocking write has only taken the bytes. They may not have arrived.
 
         self._in_turn(copy)
 
