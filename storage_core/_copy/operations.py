@@ -53,7 +53,10 @@ def copy(target: StridedView, source: StridedView, flags: int = 0) -> None:
             )
         else:
             routes.copy_bytes(target, source, flags)
-        access.end()
+        if flags and flags & routes.FROM_STAGING:
+            access.release()  # The buffer's holder records one event after all of its copies.
+        else:
+            access.end()
     except BaseException:
         access.end()
         raise

@@ -1,6 +1,7 @@
 """How often the slow calls of the driver are made. The simulator counts them, and times nothing."""
 
 import contextlib
+import weakref
 
 import numpy as np
 import pytest
@@ -43,6 +44,13 @@ def test_small_blocks_come_from_the_drivers_pool_without_waiting_for_work(simula
     assert (calls["mallocAsync"], calls["malloc"]) == (len(kept) - 1, 1)
 
 
+def test_no_block_that_a_peer_may_reach_comes_from_that_pool(simulator, counting):
+    assert simulator.runtime.deviceCanAccessPeer(0, 1)
+    with counting() as calls:
+        CudaBackend().allocate(1, 64).free()
+    assert (calls["mallocAsync"], calls["malloc"]) == (0, 1)
+
+
 def test_a_small_block_still_fits_when_that_pool_cannot_grow(simulator):
     backend = CudaBackend()
     with simulator.failing(only="mallocAsync", status=OUT_OF_MEMORY) as failure:
@@ -63,6 +71,27 @@ def test_a_batch_is_one_launch_that_neither_waits_nor_keeps_memory(simulator, co
     rig.close()
 
 
+def test_a_batch_keeps_its_table_until_that_has_been_copied(simulator, monkeypatch):
+    rig, tables = Rig(CudaBackend()), []
+    target, source, offsets = rig.empty(256), rig.empty(256), np.arange(4) * 64
+    batch = rig.backend.capability(0, BatchCopy)
+
+    def lend_a_copy(view):  # The simulator would keep the table itself alive.
+        tables.append(weakref.ref(view.obj))
+        return simulator.memory.lend(memoryview(bytearray(view)))
+
+    monkeypatch.setattr("storage_core_gpu.runtime.cupy_api.host_address", lend_a_copy)
+    with simulator.hold(rig.stream.native):
+        for _ in range(2):
+            batch.copy_batch(target, offsets, source, offsets, 64, rig.stream)
+        assert [table() is not None for table in tables] == [True, True]
+    rig.stream.synchronize()
+    batch.copy_batch(target, offsets, source, offsets, 64, rig.stream)
+    assert [table() is not None for table in tables] == [False, False, True]
+    rig.stream.synchronize()
+    rig.close()
+
+
 def test_many_small_background_uploads_do_not_block(simulator):
     with simulator.hold():
         targets = [
@@ -79,8 +108,13 @@ def fresh(simulator, install_backend):
     sc.empty_cache(device)
 
 
-@pytest.mark.parametrize("dtype", [None, "float32"])
-def test_a_load_needs_no_malloc_and_no_event_for_each_tensor(fresh, counting, tmp_path, dtype):
+@pytest.mark.parametrize("dtype", [None, "float32", "bfloat16"])
+@pytest.mark.parametrize("has_side_stream", [False, True])
+def test_a_load_needs_no_malloc_and_no_event_for_each_tensor(
+    fresh, counting, tmp_path, dtype, has_side_stream
+):
+    if has_side_stream:
+        sc.stream(fresh)
     arrays = {str(number): np.full(576, number, "float16") for number in range(200)}
     sc.save(tmp_path / "model.safetensors", arrays)
     with counting() as calls:

@@ -132,7 +132,8 @@ class Runtime:
 
     @call
     def deviceCanAccessPeer(self, device, peerDevice):
-        return int(device != peerDevice)
+        # One way only, so that the tests meet a GPU that a peer can reach, and one that none can.
+        return int((device, peerDevice) == (0, 1))
 
     @call
     def deviceEnablePeerAccess(self, peerDevice):

@@ -2,6 +2,7 @@
 
 `malloc` maps pages for each block, which for a small one takes longer than to fill it. So those
 come from the driver's stream-ordered pool where there is one, on a stream that does nothing else.
+Peer access does not extend to that pool, so a GPU that another can reach uses it only for scratch.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from storage_core_gpu.runtime.device import Device
 from storage_core_gpu.runtime.memory import CudaHandle
 from storage_core_gpu.runtime.streams import CudaEvent, CudaStream
 
-# Larger blocks stay out of that pool, whose memory a peer cannot reach directly.
+# For a larger block, `malloc` costs little beside the work on it.
 POOLED_UP_TO = 4 << 20
 
 
@@ -55,7 +56,7 @@ class Allocator:
 
     def allocate(self, nbytes: int) -> CudaHandle:
         device = self.device
-        if nbytes <= POOLED_UP_TO and self._has_pool:
+        if nbytes <= POOLED_UP_TO and self._has_pool and not self._has_peer:
             # The pool grows in large steps, so `malloc` may still find room.
             with suppress(MemoryError):
                 return device.call(_PooledHandle, device, nbytes, self._stream)
@@ -92,6 +93,12 @@ class Allocator:
     @cached_property
     def _has_pool(self) -> bool:
         return self.device.has_memory_pool()
+
+    @cached_property
+    def _has_peer(self) -> bool:
+        runtime, index = self.device.runtime, self.device.index
+        others = set(range(runtime.getDeviceCount())) - {index}
+        return any(runtime.deviceCanAccessPeer(other, index) for other in others)
 
     @cached_property
     def _stream(self) -> cupy_api.Stream:

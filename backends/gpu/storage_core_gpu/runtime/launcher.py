@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +15,7 @@ from storage_core_gpu.runtime import cupy_api
 from storage_core_gpu.runtime.allocation import Allocator
 from storage_core_gpu.runtime.device import Device
 from storage_core_gpu.runtime.memory import CudaHandle
-from storage_core_gpu.runtime.streams import CudaStream
+from storage_core_gpu.runtime.streams import CudaEvent, CudaStream
 from storage_core_gpu.variants import Variant, read
 
 GROUP_SIZE = 256
@@ -32,6 +34,7 @@ class Launcher:
         self._allocator = allocator
         self._device = allocator.device
         self._functions: dict[Variant, cupy_api.Function] = {}
+        self._tables: deque[tuple[CudaEvent, NDArray[np.int64]]] = deque()
 
     def launch(
         self,
@@ -44,8 +47,7 @@ class Launcher:
     ) -> bool:
         if table is not None:
             with self._allocator.scratch(table.nbytes, stream) as block:
-                # The driver has taken pageable memory by the time that it returns.
-                block.write(0, table.data.cast("B"), stream)
+                self._upload(block, table, stream)
                 return self.launch(variant, groups, (*buffers, block), None, plan, stream)
         call = self._device.call
         function = self._functions.get(variant) or call(self._load, variant)
@@ -53,6 +55,14 @@ class Launcher:
         arguments = *(np.uint64(b.native) for b in buffers), np.frombuffer(plan, f"V{len(plan)}")
         call(function, (groups,), (GROUP_SIZE,), arguments, stream=stream.native)
         return True
+
+    def _upload(self, block: CudaHandle, table: NDArray[np.int64], stream: CudaStream) -> None:
+        """Keep a table until it has been copied. CUDA need not take pageable memory at once."""
+        with suppress(IndexError, ValueError):  # None is left, or another thread has taken it.
+            while (oldest := self._tables[0])[0].done():
+                self._tables.remove(oldest)
+        block.write(0, table.data.cast("B"), stream)
+        self._tables.append((stream.record(), table))
 
     def _load(self, variant: Variant) -> cupy_api.Function:
         """Two threads may both compile. That costs less than a lock, which a signal could hang."""
