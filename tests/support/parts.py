@@ -44,13 +44,20 @@ def need_kernels(device):
     return device
 
 
-def need_checkpoint(model):
-    """Return the path of a model's safetensors file, downloading it once."""
+def need_checkpoint(model, name="model.safetensors"):
+    """Return the path of a model's safetensors file, or of another, downloading it once."""
     hub = need_module("huggingface_hub")
-    cached = hub.try_to_load_from_cache(model, "model.safetensors")
+    cached = hub.try_to_load_from_cache(model, name)
     if isinstance(cached, str):
         return cached
     try:
-        return hub.hf_hub_download(model, "model.safetensors")
+        return hub.hf_hub_download(model, name)
     except Exception as error:
         missing(f"{model} cannot be downloaded: {error}")
+
+
+def need_model_folder(model):
+    """Return a folder with a language model's weights, configuration and tokenizer."""
+    need_checkpoint(model, "config.json")
+    need_checkpoint(model, "tokenizer.json")
+    return os.path.dirname(need_checkpoint(model))

@@ -1,0 +1,52 @@
+"""Print a language model's reply to each prompt. The first run downloads 270 MB.
+
+Needs the `pocl` or `opencl` extra, the `hub` extra and tokenizers 1.0 or later. From docs/examples:
+
+    python -m generate "What is the capital of France?" --limit "128 MiB"
+"""
+
+import argparse
+import sys
+
+import storage_core as sc
+
+from .chat import Chat
+
+MODEL = "hf://HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        "python -m generate", description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("prompts", nargs="+", metavar="PROMPT")
+    parser.add_argument("--model", default=MODEL, help="a folder, or hf://org/repo")
+    parser.add_argument("--device", type=int, default=0, help="the index of an OpenCL device")
+    parser.add_argument("--limit", help="the most device memory to use, such as '128 MiB'")
+    parser.add_argument("--max-tokens", type=int, default=64, help="the longest reply")
+    parser.add_argument("--context", type=int, default=256, help="the tokens that the cache holds")
+    return parser.parse_args()
+
+
+def main(arguments: argparse.Namespace) -> None:
+    device = f"opencl:{arguments.device}"
+    # This line is all that it takes to run a model larger than the device.
+    sc.set_limit(device, arguments.limit, spill=True)
+
+    chat = Chat(arguments.model, device, arguments.context)
+    for prompt in arguments.prompts:
+        text = chat.tokenizer.decode_stream(skip_special_tokens=True)
+        for token in chat.reply(prompt, arguments.max_tokens):
+            print(text.step(token) or "", end="", flush=True)
+        print()
+
+    stats = sc.memory_stats(device)
+    peak, uploaded = stats.peak_bytes >> 20, stats.uploaded_bytes >> 20
+    print(f"[{peak} MiB on the device at most, {uploaded} MiB uploaded]", file=sys.stderr)
+
+
+if __name__ == "__main__":
+    try:
+        main(parse_arguments())
+    except (sc.StorageError, OSError, ValueError) as error:
+        sys.exit(f"error: {error}")

@@ -1,0 +1,100 @@
+"""The example engine gives the replies of transformers, also when the model does not fit."""
+
+import gc
+import json
+import os
+import re
+from pathlib import Path
+
+import pytest
+
+import storage_core as sc
+from tests.support.parts import (
+    SMOLLM,
+    need_checkpoint,
+    need_kernels,
+    need_model_folder,
+    need_module,
+)
+from tests.support.processes import ROOT, run_python
+
+need_module("pyopencl")
+need_module("tokenizers")
+
+from docs.examples.generate.cache import PAGE_SIZE, Sequence  # noqa: E402
+from docs.examples.generate.chat import Chat  # noqa: E402
+
+DEVICE = "opencl:0"
+REFERENCE = json.loads(Path(__file__).with_name("generate_reference.json").read_text())
+REPLIES, MAX_TOKENS = REFERENCE["replies"], REFERENCE["max_tokens"]
+CONTEXT = max(len(reply["prompt_tokens"]) for reply in REPLIES) + MAX_TOKENS
+
+
+@pytest.fixture(scope="module")
+def chat():
+    return Chat(need_model_folder(SMOLLM), need_kernels(DEVICE), CONTEXT)
+
+
+@pytest.fixture
+def half():
+    """Give half the size of the weights, and lift any limit afterwards."""
+    yield os.path.getsize(need_checkpoint(SMOLLM)) // 2
+    sc.set_limit(DEVICE, None)
+
+
+def greedy_tokens(chat):
+    return [list(chat.reply(reply["prompt"], MAX_TOKENS)) for reply in REPLIES]
+
+
+def test_greedy_tokens_are_those_of_transformers(chat):
+    free = sorted(chat.model.cache.free)
+    assert chat.system.length > PAGE_SIZE, "each reply should share a page"
+    assert chat.system.length % PAGE_SIZE, "each reply should copy a page"
+
+    assert greedy_tokens(chat) == [reply["tokens"] for reply in REPLIES]
+    assert sorted(chat.model.cache.free) == free
+
+
+def test_logits_are_those_of_transformers(chat):
+    reply = REPLIES[0]
+    steps = [reply["prompt_tokens"], *([token] for token in reply["tokens"][:-1])]
+
+    with chat.model.cache.fork(Sequence()) as sequence:
+        logits = [chat.model.forward(tokens, sequence).max() for tokens in steps]
+
+    assert logits == pytest.approx(reply["logits"], abs=2e-3)
+
+
+def test_half_the_memory_gives_the_same_tokens_and_keeps_part_of_the_model(chat, half):
+    gc.collect()
+    sc.set_limit(DEVICE, half, spill=True)
+    sc.reset_peak(DEVICE)
+    before = sc.memory_stats(DEVICE)
+
+    assert greedy_tokens(chat) == [reply["tokens"] for reply in REPLIES]
+
+    after = sc.memory_stats(DEVICE)
+    steps = sum(len(reply["tokens"]) for reply in REPLIES)
+    assert after.peak_bytes <= half
+    assert half <= (after.uploaded_bytes - before.uploaded_bytes) / steps < 1.6 * half
+
+
+def test_a_reply_that_could_outgrow_the_cache_is_refused(chat):
+    with pytest.raises(ValueError, match=f"needs a context of {CONTEXT + 1} tokens"):
+        next(chat.reply(REPLIES[1]["prompt"], MAX_TOKENS + 1))
+
+
+def test_the_command_loads_from_the_hub_under_a_limit_and_prints_the_reply(half):
+    need_kernels(DEVICE)
+    need_model_folder(SMOLLM)  # Fills the cache that hf:// reads.
+    arguments = [REPLIES[0]["prompt"], f"--limit={half} B"]
+    program = f"""
+        import runpy, sys
+        sys.argv[1:] = {arguments!r}
+        runpy.run_module("generate", run_name="__main__")
+    """
+
+    result = run_python(program, path=[ROOT / "docs/examples"], env={"HF_HUB_OFFLINE": "1"})
+
+    assert result.stdout == REPLIES[0]["text"] + "\n"
+    assert int(re.search(r"(\d+) MiB on the device", result.stderr)[1]) <= half >> 20
