@@ -135,8 +135,9 @@ def manylinux(session: nox.Session) -> None:
     session.chdir(work)
     # The core is tested before the plugin is there, as it is under cibuildwheel.
     for name, folder in COMPILED.items():
-        session.install("--quiet", *map(str, work.glob(f"repaired/{name}-*.whl")))
         settings = nox.project.load_toml(root / folder / "pyproject.toml")["tool"]["cibuildwheel"]
+        (wheel,) = work.glob(f"repaired/{name}-*.whl")
+        session.install("--quiet", str(wheel), *settings["test-requires"])
         for command in settings["test-command"]:
             session.run(*(word.format(project=root) for word in command.split()))
 
