@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from storage_core._array import BaseArray
 from storage_core._base import layout
 from storage_core._copy.filling import repeat
-from storage_core._copy.spilling import obstacle_to, residency_of, whole_of
+from storage_core._copy.spilling import move_out, obstacle_to, residency_of, whole_of
 from storage_core._memory.access import Access
 from storage_core._memory.allocation import Allocation
 from storage_core._memory.view import StridedView
@@ -47,7 +47,7 @@ def spill(x: object, *, discard: bool = False) -> None:
     access = Access((), tuple(map(whole_of, allocations)))
     try:
         access.begin(None, bring_back=False)
-        _move_out(allocations, bool(discard))
+        _spill_guarded(allocations, bool(discard))
         access.end()
     except BaseException:
         access.end()
@@ -60,7 +60,8 @@ def prefetch(x: object) -> None:
     Args:
         x: A Storage, a Tensor, or a list, tuple or dict of them.
     """
-    for allocation in dict.fromkeys(view.allocation for view in _views_in(x, "prefetch")):
+    allocations = dict.fromkeys(view.allocation for view in _views_in(x, "prefetch"))
+    for allocation in allocations:
         if allocation.residency is not None:
             # A guard on no bytes waits for nobody, and keeps a limit from spilling it meanwhile.
             access = Access((whole_of(allocation).part(0, 0),), ())
@@ -69,20 +70,23 @@ def prefetch(x: object) -> None:
                 allocation.residency.prefetch(allocation)
             finally:
                 access.end()
+    for context in {allocation.context for allocation in allocations}:
+        stream = context.current_stream()
+        if stream is not None and stream.open_event is not None:
+            stream.record()  # This starts all the uploads.
 
 
-def _move_out(allocations: list[Allocation], discard: bool) -> None:
+def _spill_guarded(allocations: list[Allocation], discard: bool) -> None:
     on_devices = [one for one in allocations if one.context.allocations is not None]
     with ExitStack() as locks:
         # An export takes no guard, so one may have been made while this waited for its own.
         for allocation in on_devices:
             locks.enter_context(residency_of(allocation).lock)
             _require_movable(allocation)
-        for allocation in allocations:
-            if allocation.context.allocations is not None:
-                allocation.residency.move_out(allocation, discard)
-            elif allocation.context.is_host:
-                repeat(whole_of(allocation), b"\0")
+        move_out(on_devices, discard)
+    for allocation in allocations:
+        if allocation.context.is_host:
+            repeat(whole_of(allocation), b"\0")
 
 
 def _views_in(x: object, call: str) -> list[StridedView]:

@@ -10,6 +10,7 @@ import numpy as np
 from storage_core._base.dtypes import check_conversion
 from storage_core._base.layout import Axes
 from storage_core._base.sizes import as_integer
+from storage_core._copy.operations import copy
 from storage_core._copy.pages import Indices, Pages, axis_first, copy_pages
 from storage_core._interop.data import import_data
 from storage_core._interop.exportable import to_numpy
@@ -68,8 +69,7 @@ def take(view: StridedView, indices: object, axis: int) -> StridedView:
     allocation = allocate(view.allocation.context, count * view.itemsize)
     try:
         result = packed_view(allocation, 0, count, view.dtype, shape, False)
-        in_order = np.arange(len(chosen), dtype=np.int64)
-        copy_pages(Pages(axis_first(result, axis), in_order), Pages(axis_first(view, axis), chosen))
+        _copy_places(result, range(len(chosen)), view, chosen, axis, 0)
     except BaseException:
         allocation.release()
         raise
@@ -82,9 +82,10 @@ def put(
     target.require_writable()
     axis = _as_axis(axis, target.shape)
     places = _as_indices(indices, target.shape[axis], "indices")
-    ordered = np.sort(places)
-    if len(repeated := ordered[1:][ordered[1:] == ordered[:-1]]):
-        raise InvalidArgumentError(f"Place {repeated[0]} is in indices twice. Name each only once.")
+    if not isinstance(places, range):
+        ordered = np.sort(places)
+        if len(repeated := ordered[1:][ordered[1:] == ordered[:-1]]):
+            raise InvalidArgumentError(f"Place {repeated[0]} is in indices twice. Name it once.")
     source = import_data(src, target.dtype)[0]
     require_dtype(target, source, None)
     if len(source.shape) != len(target.shape) or _others(source, axis) != _others(target, axis):
@@ -92,15 +93,34 @@ def put(
             f"The source's shape {source.shape} must match {target.shape} on all axes but {axis}."
         )
     if source_indices is None:
-        origins = np.arange(min(source.shape[axis], len(places) + 1), dtype=np.int64)
+        origins: Indices | range = range(source.shape[axis])
         given = f"axis {axis} of the source has {source.shape[axis]}"
     else:
         origins = _as_indices(source_indices, source.shape[axis], "source_indices")
         given = f"source_indices has {len(origins)}"
     if len(origins) != len(places):
         raise ShapeMismatchError(f"indices names {len(places)} places, but {given}.")
-    there, here = Pages(axis_first(target, axis), places), Pages(axis_first(source, axis), origins)
-    copy_pages(there, here, flags)
+    _copy_places(target, places, source, origins, axis, flags)
+
+
+def _copy_places(
+    target: StridedView,
+    places: Indices | range,
+    source: StridedView,
+    origins: Indices | range,
+    axis: int,
+    flags: int,
+) -> None:
+    if isinstance(places, range) and isinstance(origins, range):
+        copy(_sliced(target, places, axis), _sliced(source, origins, axis), flags)
+    else:
+        there = Pages(axis_first(target, axis), np.asarray(places, np.int64))
+        copy_pages(there, Pages(axis_first(source, axis), np.asarray(origins, np.int64)), flags)
+
+
+def _sliced(view: StridedView, places: range, axis: int) -> StridedView:
+    shape = (*view.shape[:axis], len(places), *view.shape[axis + 1 :])
+    return view.at(places.start * view.strides[axis] if view.nbytes else 0, shape, view.strides)
 
 
 def _others(view: StridedView, axis: int) -> Axes:
@@ -114,8 +134,11 @@ def _as_axis(axis: int, shape: Axes) -> int:
     return axis % len(shape)
 
 
-def _as_indices(data: Any, length: int, what: str) -> Indices:
-    """Read one-dimensional integers, check their range, and count them all from the front."""
+def _as_indices(data: Any, length: int, what: str) -> Indices | range:
+    """Read one-dimensional integers, check their range, and count them all from the front.
+
+    Consecutive ones in a list, such as the place of one token, come as a range: they are a slice.
+    """
     if isinstance(data, list | tuple | range):
         is_plain = set(map(type, data)) <= {int}
         values: Any = data if is_plain else [as_integer(i, f"Each of {what}") for i in data]
@@ -131,5 +154,8 @@ def _as_indices(data: Any, length: int, what: str) -> Indices:
     if lowest < -length or highest >= length:
         wrong = lowest if lowest < -length else highest
         raise OutOfBoundsError(f"Index {wrong} in {what} is outside an axis of length {length}.")
+    run = range(lowest, highest + 1)
+    if type(values) is list and lowest >= 0 and len(run) == len(values) and values == list(run):
+        return run
     indices = np.array(values, np.int64)
     return np.where(indices < 0, indices + length, indices) if lowest < 0 else indices

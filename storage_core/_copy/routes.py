@@ -37,10 +37,11 @@ def upload(target: StridedView, source: StridedView, *, wait: bool, flush: bool 
     context.count_transfer(source.nbytes, 0)
 
 
-def download(target: StridedView, source: StridedView, *, wait: bool) -> None:
+def download(target: StridedView, source: StridedView, *, wait: bool, flush: bool = True) -> None:
     """Copy straight into memory that the host can address."""
     context, read = source.allocation.context, source.allocation.block.handle.read
-    submit(context, target, source, read, (source.start, target.memory()), WAIT if wait else FLUSH)
+    then = WAIT if wait else FLUSH if flush else QUEUE
+    submit(context, target, source, read, (source.start, target.memory()), then)
     context.count_transfer(0, source.nbytes)
 
 

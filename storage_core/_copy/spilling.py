@@ -25,6 +25,7 @@ from storage_core._memory.allocation import (
     residency_lock,
 )
 from storage_core._memory.devices import host_context
+from storage_core._memory.ordering import wait_for
 from storage_core._memory.view import BYTE, StridedView, flat_view
 from storage_core._runtime.context import DeviceContext
 from storage_core.errors import BorrowError, OutOfMemoryError
@@ -90,10 +91,10 @@ class Residency:
         return view
 
     def prefetch(self, allocation: Allocation) -> None:
-        self.bring_back(allocation)
+        self.bring_back(allocation, flush=False)
         self._prefetched_at = self._spiller.clock
 
-    def bring_back(self, allocation: Allocation) -> None:
+    def bring_back(self, allocation: Allocation, *, flush: bool = True) -> None:
         """Queue the upload on the current stream. Later work on the block is ordered after it."""
         with self.lock:
             if not self.is_spilled:
@@ -104,7 +105,7 @@ class Residency:
                 if self.host_copy is None:
                     repeat(whole, b"\0")
                 else:
-                    routes.upload(whole, self.host_copy, wait=False)
+                    routes.upload(whole, self.host_copy, wait=False, flush=flush)
             except BaseException:
                 home.release()
                 raise
@@ -112,12 +113,10 @@ class Residency:
             self.is_spilled = False
         announce(allocation)
 
-    def move_out(self, allocation: Allocation, discard: bool) -> None:
-        """Give the block back to the pool. The caller holds the lock and a guard on all of it."""
-        if not (discard or self.is_spilled or self.is_zero or self.host_copy is not None):
-            self.host_copy = self._download(allocation)
-        if discard:
-            self.host_copy, self.is_zero = None, True
+    def needs_download(self) -> bool:
+        return not (self.is_spilled or self.is_zero or self.host_copy is not None)
+
+    def give_up_block(self, allocation: Allocation) -> None:
         if not self.is_spilled:
             self.is_spilled = True
             self.trips += 1
@@ -130,24 +129,6 @@ class Residency:
                     self.host_copy = None
             finally:
                 self.lock.release()
-
-    def _download(self, allocation: Allocation) -> StridedView:
-        context = allocation.context
-        if allocation.block.exported:
-            context.synchronize()  # Another library's kernels may outlive its reference.
-        try:
-            host = allocate_pinned(context, self.nbytes)
-        except OutOfMemoryError:
-            if context.pinned_pool is None:
-                raise
-            host = allocate_scratch(host_context(), self.nbytes)
-        try:
-            copy = flat_view(host, 0, self.nbytes, BYTE, False)
-            routes.download(copy, flat_view(allocation, 0, self.nbytes, BYTE, False), wait=True)
-        except BaseException:
-            host.release()
-            raise
-        return copy
 
 
 class Spiller:
@@ -237,7 +218,7 @@ class Spiller:
                 access.acquire(0)
             if not access.is_held or not allocation.block.size or obstacle_to(allocation):
                 return 0
-            state.move_out(allocation, False)
+            move_out([allocation], False)
             self.clock += 1
             return state.counted
         finally:
@@ -250,6 +231,44 @@ class Spiller:
 
     def _residencies(self) -> Iterator[Residency]:
         return filter(None, (allocation.residency for allocation in self._live()))
+
+
+def move_out(allocations: list[Allocation], discard: bool) -> None:
+    """Give blocks back to the pool. The caller holds their locks, and a guard on all of each."""
+    copies: dict[Allocation, StridedView] = {}
+    try:
+        for allocation in () if discard else allocations:
+            if allocation.residency.needs_download():
+                whole = whole_of(allocation)
+                copies[allocation] = copy = _host_memory_for(whole)
+                if allocation.block.exported:
+                    # Another library's kernels may outlive its reference.
+                    allocation.context.synchronize()
+                routes.download(copy, whole, wait=False, flush=False)
+        for copy in reversed(copies.values()):
+            wait_for(None, copy, write=False, replace=False)
+    except BaseException:
+        for copy in copies.values():
+            copy.allocation.release()
+        raise
+    for allocation in allocations:
+        state = allocation.residency
+        if discard:
+            state.host_copy, state.is_zero = None, True
+        elif allocation in copies:
+            state.host_copy = copies[allocation]
+        state.give_up_block(allocation)
+
+
+def _host_memory_for(view: StridedView) -> StridedView:
+    context = view.allocation.context
+    try:
+        host = allocate_pinned(context, view.nbytes)
+    except OutOfMemoryError:
+        if context.pinned_pool is None:
+            raise
+        host = allocate_scratch(host_context(), view.nbytes)
+    return flat_view(host, 0, view.nbytes, BYTE, False)
 
 
 def spiller_of(context: DeviceContext) -> Spiller:

@@ -12,7 +12,7 @@ import pyopencl as cl
 import pyopencl.array
 
 import storage_core as sc
-from tests.benchmarks.harness import MIB, Job, format_bytes, measure
+from tests.benchmarks.harness import KIB, MIB, Job, format_bytes, measure
 from tests.benchmarks.operands import opencl_queue, target_for, upload, weights
 
 SIZES = [64 * 4**power for power in range(13)]
@@ -28,6 +28,7 @@ class Race:
     ours_in_place: Callable | None = None
     target: float | None = None
     in_place_target: float | None = None
+    torch_target: float | None = None
 
 
 def run(report):
@@ -51,6 +52,9 @@ def hold(report, work, size, race):
     in_place = timings.get("in place", warm)
 
     row = f"{work} {format_bytes(size)}"
+    if race.torch_target is not None:
+        alone = {"torch": timings["torch"]}
+        report.ratio(f"{row}, against torch alone", warm, alone, target=race.torch_target)
     return {
         "warm": report.ratio(row, warm, allocating, target=race.target),
         "cold": report.ratio(f"{row}, cold", cold, allocating),
@@ -69,6 +73,7 @@ def cloning(size):
         preallocated={"torch copy_": lambda: target.tensor.copy_(source.tensor)},
         ours_in_place=lambda: target.storage.copy_from(source.storage),
         target=1 if size >= MIB else None,
+        torch_target=1 if 4 * KIB <= size < MIB else None,
         in_place_target=1 if size >= 16 * MIB else None,
     )
 
