@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from storage_core._base.locks import new_lock
-from storage_core._copy import routes
+from storage_core._copy import operations, routes
 from storage_core._copy.filling import repeat
 from storage_core._memory.access import Access
 from storage_core._memory.allocation import (
@@ -105,7 +105,9 @@ class Residency:
                 if self.host_copy is None:
                     repeat(whole, b"\0")
                 else:
+                    began = time.perf_counter()
                     routes.upload(whole, self.host_copy, wait=False, flush=flush)
+                    operations.announce(host_context(), allocation.context, self.nbytes, began)
             except BaseException:
                 home.release()
                 raise
@@ -244,7 +246,9 @@ def move_out(allocations: list[Allocation], discard: bool) -> None:
                 if allocation.block.exported:
                     # Another library's kernels may outlive its reference.
                     allocation.context.synchronize()
+                began = time.perf_counter()
                 routes.download(copy, whole, wait=False, flush=False)
+                operations.announce(allocation.context, host_context(), whole.nbytes, began)
         for copy in reversed(copies.values()):
             wait_for(None, copy, write=False, replace=False)
     except BaseException:

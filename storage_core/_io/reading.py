@@ -6,6 +6,7 @@ staging buffer, so while one chunk is being uploaded the next ones are read and 
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -17,7 +18,7 @@ from storage_core._base import layout
 from storage_core._base.dtypes import DType
 from storage_core._base.sizes import aligned
 from storage_core._copy.conversion import convert_beyond_link
-from storage_core._copy.operations import copy
+from storage_core._copy.operations import announce, copy
 from storage_core._copy.routes import FROM_STAGING, prepare_for_host
 from storage_core._interop.external import wrap_array
 from storage_core._io import chunks, workers
@@ -156,6 +157,7 @@ def _fill(source: Source, parts: list[Part], buffers: list[memoryview]) -> None:
 def _read_mapped(chunk: Chunk, source: Source) -> None:
     """Read a part straight into its device's memory."""
     [(_, start, nbytes, target, _)], context = chunk.parts, chunk.context
+    began = time.perf_counter()
     if context.host_memory is not None:
         prepare_for_host(target, None)
         source.read_into([target.memory()], start)
@@ -177,6 +179,7 @@ def _read_mapped(chunk: Chunk, source: Source) -> None:
             if views and views[0] is not NotImplemented:
                 submit(context, target, None, mapping.unmap_written, (handle, views[0]))
     context.count_transfer(nbytes, 0)
+    announce(host_context(), context, nbytes, began)
 
 
 def _read_staged(chunk: Chunk, source: Source) -> None:

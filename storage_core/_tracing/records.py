@@ -31,14 +31,14 @@ class Lifetime:
 
     __slots__ = ("_reference", "_trips", "began", "ended", "memory", "nbytes", "site")
 
-    def __init__(self, allocation: Allocation) -> None:
+    def __init__(self, allocation: Allocation, site: Site) -> None:
         pinned_for = allocation.block.pinned_for
         self.memory = (
             f"pinned for {pinned_for.device}" if pinned_for else str(allocation.context.device)
         )
         self.nbytes = allocation.block.counted()
         self._trips = allocation.trips()
-        self.site = calling_site()
+        self.site = site
         self.began = time.perf_counter()
         self.ended: float | None = None
         self._reference: weakref.ref[Allocation] | None = weakref.ref(allocation, self._end)

@@ -119,6 +119,20 @@ def test_a_load_is_charged_to_its_caller_and_its_uploads_are_transfers(tmp_path)
     assert sum(event["args"]["bytes"] for event in uploads) == tensors["w"].storage.nbytes
 
 
+def test_a_spill_is_two_transfers_and_the_memory_stays_with_its_line(tmp_path):
+    device = need_device("opencl:0")
+    with sc.trace() as trace:
+        storage, line = sc.full(MIB, 7, "uint8", device), here()
+        sc.spill(storage)
+        sc.prefetch(storage)
+    assert f"1 MiB  {line}" in trace.report()
+    copies = [
+        (event["name"], event["args"]["bytes"]) for event in saved_events(trace, tmp_path, "X")
+    ]
+    assert copies == [("opencl:0 to cpu", MIB), ("cpu to opencl:0", MIB)]
+    assert not storage.is_spilled
+
+
 def test_memory_that_a_failed_call_gave_back_is_not_live(tmp_path):
     sc.save(tmp_path / "w.safetensors", {"w": [1.0]})
     with sc.trace() as trace, pytest.raises(ZeroDivisionError) as held:
