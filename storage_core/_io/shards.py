@@ -112,7 +112,7 @@ class Shards:
             is_json = _JSON.fullmatch(sample) or name.lower().endswith(".json")
             if is_json and not formats.is_known(sample):
                 self._homes = _weight_map(source, sample)
-                if rival is not None and rival not in self._homes.values():
+                if rival and rival not in self._homes.values() and not self.folder.is_dead(rival):
                     raise FileFormatError(
                         f"the folder holds several checkpoints: this index, and {rival}, which it "
                         "does not list. Name the one to load."

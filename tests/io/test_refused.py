@@ -210,3 +210,12 @@ def test_a_folder_with_a_model_that_its_index_does_not_list_is_refused(tmp_path)
 
     index.write_text('{"weight_map": {"w": "model.safetensors"}}')
     assert sc.load(tmp_path)["w"].storage.tolist() == [2]
+
+
+@pytest.mark.posix("symbolic links")
+def test_a_link_to_nothing_is_no_rival_of_the_index(tmp_path):
+    sc.save(tmp_path / "shard.safetensors", {"w": [1]})
+    index = tmp_path / "model.safetensors.index.json"
+    index.write_text('{"weight_map": {"w": "shard.safetensors"}}')
+    (tmp_path / "model.safetensors").symlink_to("deleted")
+    assert sc.load(tmp_path)["w"].tolist() == [1]

@@ -87,6 +87,10 @@ class Folder(ABC):
     def names(self) -> list[str]:
         """List what lies directly in it."""
 
+    def is_dead(self, name: str) -> bool:
+        """Say whether a name that it lists is a link to nothing."""
+        return False
+
     @abstractmethod
     def open(self, name: str) -> Source:
         """Open a file, or raise an `OSError` such as `FileNotFoundError`."""

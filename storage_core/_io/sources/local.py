@@ -57,6 +57,9 @@ class LocalFolder(Folder):
     def names(self) -> list[str]:
         return os.listdir(self._path)
 
+    def is_dead(self, name: str) -> bool:
+        return not (self._path / name).exists()
+
     def open(self, name: str) -> Source:
         return self.open_path(self._path / name)
 
