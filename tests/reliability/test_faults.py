@@ -189,8 +189,10 @@ def test_another_streams_failure_does_not_free_a_block_under_its_copy(install_ba
     with healthy, spy.failing(OSError("lost"), only="event.done") as fault:
         target[32:33].copy_from(source)
     assert fault.hit
-    del source
+    del source, fault
+    gc.collect()  # The frames of the error hold the source too, in a cycle.
     sc.empty_cache(spy.first)
+    assert len(spy.live) == 1
     assert not healthy.native.queue, "its block was freed with the copy still queued"
     assert target[32:33].tolist() == [0]
 
