@@ -46,9 +46,10 @@ def resolve(spec: object) -> DType:
         pass
     name = _name_from(spec)
     if name not in NAMES:
+        hint = " A shape is one tuple, as in zeros((2, 3))." if type(spec) is int else ""
         raise UnsupportedDTypeError(
             f"{spec!r} is not a supported dtype. Use one of {', '.join(NAMES)}, "
-            "in native byte order."
+            f"in native byte order.{hint}"
         )
     if name in _EXTENDED:
         with importing():

@@ -133,9 +133,8 @@ def while_reading(view: StridedView, function: Callable[..., T], *arguments: obj
     """Call `function` under one read guard, so that no thread writes between its steps."""
     access = Access((view,), ())
     try:
-        access.begin(
-            None, bring_back=False
-        )  # A copy to the host can read spilled bytes where they are.
+        # A copy to the host can read spilled bytes where they are.
+        access.begin(None, bring_back=False)
         result = function(*arguments)
         access.end()
     except BaseException:

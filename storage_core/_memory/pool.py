@@ -143,10 +143,8 @@ class Pool:
         try:
             return self._allocate(nbytes, size)
         except OutOfMemoryError:
-            if self.spill is not None and (before, served) != (
-                self.allocated,
-                self.hits + self.misses,
-            ):
+            has_changed = before != self.allocated or served != self.hits + self.misses
+            if self.spill is not None and has_changed:
                 return None  # Another thread was quicker, and what it took may be idle by now.
             is_full = size <= self.limit - before
             if (is_full and self._spill_for(size)) or self._allocated_after_collection() < before:

@@ -320,3 +320,8 @@ def test_pages_are_swapped_on_a_device_that_has_no_room_left(install_backend, ca
     swap.put([2, 0], cache, 1, source_indices=[7, 3])
     assert cache.tobytes() == expected.tobytes()
     assert swap.to_numpy()[:, [2, 0]].tobytes() == expected[:, [7, 3]].tobytes()
+
+
+def test_lengths_given_as_torch_takes_them_get_a_hint():
+    with pytest.raises(sc.UnsupportedDTypeError, match="shape is one tuple"):
+        sc.zeros(2, 3)
