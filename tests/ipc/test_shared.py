@@ -5,6 +5,7 @@ import os
 import pickle
 import sys
 import threading
+import time
 from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
@@ -106,10 +107,13 @@ def test_a_message_keeps_the_memory_until_it_is_read(before):
     assert len(message) < 1024
     assert (array == 5).all()
     del array
-    # The lender serves in turn, so after this it has let go of the loan before.
+    # The sender's thread lets go of the memory just after it has handed it over.
+    deadline = time.monotonic() + 30
+    while arena_descriptors() != before:
+        assert time.monotonic() < deadline, "the memory outlived its last user"
+        time.sleep(0.001)
     with pytest.raises(sc.DeviceUnavailableError, match="read before"):
         pickle.loads(message)
-    assert arena_descriptors() == before
 
 
 def test_a_loop_that_shares_and_drops_does_not_grow(before):
