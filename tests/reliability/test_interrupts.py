@@ -113,6 +113,9 @@ def interrupt_at(nth, job, *arguments):
     places = []
 
     def watch(frame, event, argument):
+        # Python 3.14 itself skips `__exit__` after an interrupt here: see docs/limits.md.
+        if event == "c_return" and argument.__name__ == "__enter__":
+            return
         if event in ("call", "c_return") and frame.f_globals["__name__"].startswith(
             "storage_core."
         ):
