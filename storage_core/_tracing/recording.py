@@ -7,12 +7,11 @@ import os
 import threading
 import time
 from typing import Self
-from weakref import WeakKeyDictionary
 
 from storage_core._copy import operations
 from storage_core._memory import allocation
 from storage_core._runtime.context import DeviceContext
-from storage_core._tracing.records import Lifetime, Site, Transfer, calling_site
+from storage_core._tracing.records import Lifetime, Transfer, calling_site
 from storage_core._tracing.report import describe
 from storage_core._tracing.timeline import events
 from storage_core.errors import InvalidArgumentError
@@ -24,7 +23,6 @@ class Trace:
     def __init__(self) -> None:
         self._lifetimes: list[Lifetime] = []
         self._transfers: list[Transfer] = []
-        self._sites: WeakKeyDictionary[allocation.Allocation, Site] = WeakKeyDictionary()
         self._began: float | None = None
         self._ended: float | None = None
 
@@ -69,9 +67,7 @@ class Trace:
         return time.perf_counter()
 
     def _note_allocation(self, new: allocation.Allocation) -> None:
-        # An allocation that comes back from a spill still belongs to the line that made it.
-        site = self._sites.setdefault(new, calling_site())
-        self._lifetimes.append(Lifetime(new, site))
+        self._lifetimes.append(Lifetime(new))
 
     def _note_transfer(
         self, source: DeviceContext, target: DeviceContext, nbytes: int, began: float

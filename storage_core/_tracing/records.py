@@ -13,6 +13,8 @@ from storage_core._memory.allocation import Allocation
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _PLUMBING = ("contextlib", "copy", "threading")
+# An allocation that comes back from a spill still belongs to the line that made it.
+_first_sites: weakref.WeakKeyDictionary[Allocation, Site] = weakref.WeakKeyDictionary()
 
 
 class Site(NamedTuple):
@@ -31,14 +33,14 @@ class Lifetime:
 
     __slots__ = ("_reference", "_trips", "began", "ended", "memory", "nbytes", "site")
 
-    def __init__(self, allocation: Allocation, site: Site) -> None:
+    def __init__(self, allocation: Allocation) -> None:
         pinned_for = allocation.block.pinned_for
         self.memory = (
             f"pinned for {pinned_for.device}" if pinned_for else str(allocation.context.device)
         )
         self.nbytes = allocation.block.counted()
         self._trips = allocation.trips()
-        self.site = site
+        self.site = _first_sites.setdefault(allocation, calling_site())
         self.began = time.perf_counter()
         self.ended: float | None = None
         self._reference: weakref.ref[Allocation] | None = weakref.ref(allocation, self._end)
