@@ -68,8 +68,8 @@ def compile_into(folder: Path, work: Path) -> None:
     lines = [f"{name.as_posix()} {zlib.crc32((copy / name).read_bytes())}\n" for name in names]
     for path in modules:
         path.write_bytes(STAND_IN.sub(use_real_cython, path.read_bytes()))
-    # More optimisation only makes the install slower: the time goes to calls into Python.
-    flags = [] if sys.platform == "win32" else ["-O1", "-g0", "-w"]
+    # Most of the time goes to calls into Python, which are shorter with no linkage table.
+    flags = [] if sys.platform == "win32" else ["-O2", "-fno-plt", "-g0", "-w"]
     extensions = [
         Extension(".".join(path.with_suffix("").parts), [str(path)], extra_compile_args=flags)
         for path in modules

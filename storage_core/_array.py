@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from storage_core._base import cython
 from storage_core._base.device import Device, DeviceLike
 from storage_core._base.dtypes import DType, DTypeLike, NDArray, pattern_of, resolve
 from storage_core._base.sizes import as_size
@@ -64,6 +65,7 @@ class BaseArray(Exportable):
         else:
             self[key].copy_from(value)  # type: ignore[index]
 
+    @cython.locals(view=StridedView)
     def fill(self, value: complex) -> None:
         """Set every element to `value`, on the device. No byte between them changes."""
         view = self._view
@@ -82,11 +84,13 @@ class BaseArray(Exportable):
         """Hold a write guard for a `with` block, and give it an array. cpu only."""
         return array_scope(self._view, True, timeout)
 
+    @cython.locals(view=StridedView)
     def clone(self) -> Self:
         """Return an independent, writable, contiguous copy, made on the device."""
         view = self._view
         return self._like(duplicate(view, view.allocation.context, view.dtype))
 
+    @cython.locals(view=StridedView)
     def to(
         self,
         device: DeviceLike | None = None,

@@ -1,9 +1,11 @@
 # The C types of _creation.py, for the compiled core.
 
 cimport cython
+from storage_core._base.dtypes cimport resolve
 from storage_core._copy.operations cimport duplicate, fill
-from storage_core._memory.allocation cimport Allocation, allocate
 from storage_core._interop.data cimport import_data
+from storage_core._memory.allocation cimport Allocation, allocate
+from storage_core._memory.devices cimport get_context
 from storage_core._memory.view cimport StridedView, packed_view
 from storage_core._runtime.context cimport DeviceContext
 from storage_core._storage cimport storage_of

@@ -30,7 +30,7 @@ cdef class SingleNativeScope(NativeScope):
 
 cpdef require_launchable(StridedView view, bint strided)
 
-@cython.locals(allocation=Allocation, fields=dict)
+@cython.locals(allocation=Allocation, fields=dict, kind=type)
 cdef _native_view(StridedView view, bint write, stream)
 
 @cython.locals(view=StridedView, first=StridedView)

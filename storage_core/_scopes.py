@@ -15,8 +15,6 @@ from storage_core._memory.view import BYTE, StridedView, flat_view
 from storage_core._runtime.streams import StreamState
 from storage_core.errors import DeviceMismatchError, InvalidArgumentError
 
-_new = object.__new__
-
 
 @dataclass(frozen=True)
 class NativeView:
@@ -210,15 +208,16 @@ def native_scope(view: StridedView, write: bool, timeout: float | None) -> Singl
 
 def _native_view(view: StridedView, write: bool, stream: object) -> NativeView:
     allocation = view.allocation
-    # A frozen dataclass takes several times as long to set its own fields.
-    result = _new(NativeView)
-    fields = result.__dict__
+    buffer: object
     if allocation.context.is_host:
-        fields["buffer"] = to_array(
-            flat_view(allocation, 0, allocation.block.size, BYTE, not write)
-        )
+        buffer = to_array(flat_view(allocation, 0, allocation.block.size, BYTE, not write))
     else:
-        fields["buffer"] = allocation.block.handle.native
+        buffer = allocation.block.handle.native
+    # A frozen dataclass takes several times as long to set its own fields.
+    kind = NativeView
+    result = kind.__new__(kind)
+    fields = result.__dict__
+    fields["buffer"] = buffer
     fields["byte_offset"] = view.start
     fields["nbytes"] = view.nbytes
     fields["stream"] = stream

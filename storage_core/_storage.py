@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from typing import NoReturn
 
 from storage_core._array import BaseArray
-from storage_core._base import dtypes
+from storage_core._base import cython, dtypes
 from storage_core._base.device import DeviceLike
 from storage_core._base.dtypes import DType, DTypeLike
 from storage_core._base.indexing import clamp
@@ -26,8 +26,6 @@ from storage_core.errors import (
     OutOfBoundsError,
     ShapeMismatchError,
 )
-
-_new = object.__new__
 
 
 class Storage(BaseArray):
@@ -84,6 +82,7 @@ class Storage(BaseArray):
         """Whether nothing else can see the memory: no view, export, importer or other process."""
         return self.ref_count == 1 and not self._view.allocation.block.external
 
+    @cython.locals(view=StridedView)
     def slice(self, offset: int, length: int) -> Storage:
         """Return a view of `length` elements from `offset` on. Out of range raises."""
         if type(offset) is not int or type(length) is not int or length < 0:
@@ -119,6 +118,7 @@ class Storage(BaseArray):
         return self.view()
 
     @release_on_error
+    @cython.locals(target=StridedView, source=StridedView)
     def copy_from(self, src: object, *, non_blocking: bool = False, convert: bool = False) -> None:
         """Overwrite the elements with `src`, which has the same length.
 
@@ -179,7 +179,8 @@ def require_aligned(view: StridedView, dtype: DType) -> None:
 
 def storage_of(view: StridedView) -> Storage:
     """Make a Storage of a flat view."""
-    storage = _new(Storage)
+    kind = Storage  # Typed in the `.pxd` file, so that Cython allocates it directly.
+    storage = kind.__new__(kind)
     storage._view = view
     storage._counter = view.allocation.counter
     return storage

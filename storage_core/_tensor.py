@@ -12,7 +12,7 @@ from typing import Any, Self
 
 from storage_core import _writes
 from storage_core._array import BaseArray, check_copy
-from storage_core._base import dtypes, layout
+from storage_core._base import cython, dtypes, layout
 from storage_core._base.dtypes import DType, DTypeLike
 from storage_core._base.indexing import as_axes, as_variadic_axes, complete_shape, permute, select
 from storage_core._base.layout import Axes
@@ -30,8 +30,6 @@ from storage_core.errors import (
     OutOfBoundsError,
     ShapeMismatchError,
 )
-
-_new = object.__new__
 
 
 class _NoLengthError(InvalidArgumentError, TypeError):
@@ -131,6 +129,7 @@ class Tensor(BaseArray):
         view = self._view
         return _viewed(self, view.at(0, view.shape[::-1], view.strides[::-1]))
 
+    @cython.locals(view=StridedView)
     def __getitem__(self, key: object) -> Tensor:
         """Return a view, by NumPy's basic indexing: integers, slices, None and `...`."""
         view = self._view
@@ -154,12 +153,14 @@ class Tensor(BaseArray):
     def __contains__(self, value: object) -> bool:
         raise InvalidArgumentError("A Tensor does not compare values. Search its to_numpy().")
 
+    @cython.locals(view=StridedView)
     def permute(self, *axes: int | Iterable[int]) -> Tensor:
         """Return a view whose axis `i` is this one's axis `axes[i]`."""
         view = self._view
         shape, strides = permute(view.shape, view.strides, as_variadic_axes(axes, "axes"))
         return _viewed(self, view.at(0, shape, strides))
 
+    @cython.locals(view=StridedView)
     def reshape(self, *shape: int | Iterable[int], copy: bool | None = None) -> Tensor:
         """Return the elements in another shape, of which one length may be -1.
 
@@ -226,6 +227,7 @@ class Tensor(BaseArray):
         return self.to_numpy().item()
 
     @release_on_error
+    @cython.locals(target=StridedView, source=StridedView)
     def copy_from(self, src: object, *, non_blocking: bool = False, convert: bool = False) -> None:
         """Overwrite this view's elements with `src`, and no byte between them.
 
@@ -312,7 +314,8 @@ _OWN_SLOTS = ("_base", "_counter", "_requires_grad", "_storage", "_view")
 
 def tensor_of(view: StridedView, base: StridedView, requires_grad: bool) -> Tensor:
     """Make a Tensor of `view`, whose storage is the extent of `base`."""
-    tensor = _new(Tensor)
+    kind = Tensor  # Typed in the `.pxd` file, so that Cython allocates it directly.
+    tensor = kind.__new__(kind)
     tensor._view = view
     tensor._counter = view.allocation.counter
     tensor._base = base

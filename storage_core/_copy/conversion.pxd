@@ -1,6 +1,7 @@
 # The C types of conversion.py, for the compiled core.
 
 cimport cython
+from storage_core._base.dtypes cimport name_of
 from storage_core._memory.access cimport submit
 from storage_core._memory.view cimport StridedView
 from storage_core._runtime.context cimport DeviceContext

@@ -1,6 +1,7 @@
 # The C types of operations.py, for the compiled core.
 
 cimport cython
+from storage_core._base.dtypes cimport check_conversion
 from storage_core._copy.conversion cimport convert
 from storage_core._copy.filling cimport repeat
 from storage_core._copy.strided cimport copy_strided
@@ -12,7 +13,7 @@ from storage_core._runtime.context cimport DeviceContext
 @cython.locals(target_context=DeviceContext, source_context=DeviceContext, access=Access, began=double)
 cpdef copy(StridedView target, StridedView source, int flags=*)
 
-@cython.locals(allocation=Allocation, target=StridedView)
+@cython.locals(allocation=Allocation, target=StridedView, count=Py_ssize_t)
 cpdef StridedView duplicate(StridedView source, DeviceContext context, dtype, int flags=*, pinned_for=*)
 
 @cython.locals(access=Access)

@@ -5,9 +5,9 @@ from __future__ import annotations
 
 import functools
 import numbers
-import sys
 import traceback
 from collections.abc import Callable
+from sys import exception
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
@@ -95,7 +95,7 @@ def release_on_error(function: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(function)
     def wrapper(*arguments: P.args, **keywords: P.kwargs) -> T:
-        handled = sys.exception()
+        handled = exception()
         try:
             return function(*arguments, **keywords)
         except BaseException as error:

@@ -66,6 +66,7 @@ class _Finalizer:
 
 
 @cython.no_gc
+@cython.freelist(8)
 @cython.cclass
 class Allocation:
     """A block on a device. Made by `allocate`, `allocate_pinned` and `adopt`.

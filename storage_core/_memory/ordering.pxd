@@ -11,7 +11,7 @@ from storage_core._runtime.streams cimport StreamEvent, StreamState
 @cython.locals(allocation=Allocation, block=Block)
 cpdef wait_for(StreamState stream, StridedView view, bint write, bint replace)
 
-@cython.locals(lock=Lock, block=Block, event=StreamEvent, pending=dict)
+@cython.locals(lock=Lock, block=Block, event=StreamEvent, pending=dict, kept=Py_ssize_t)
 cpdef note(StreamState stream, StridedView view, bint write, bint keep)
 
 cpdef hold_back_native_scopes(StreamState stream, StridedView view)

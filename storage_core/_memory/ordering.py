@@ -9,8 +9,8 @@ from __future__ import annotations
 from storage_core._memory.block import Block, PendingAccess
 from storage_core._memory.guards import GuardSet
 from storage_core._memory.view import StridedView, ranges_overlap
-from storage_core._runtime import streams
 from storage_core._runtime.streams import StreamEvent, StreamState
+from storage_core._runtime.streams import lock as _lock
 from storage_core.errors import BackendError, OutOfMemoryError
 
 # A block's notes are pruned once it has this many. Beyond the second number they are merged,
@@ -58,7 +58,7 @@ def note(stream: StreamState, view: StridedView, write: bool, keep: bool) -> Non
     """Note that the work so far on `stream` uses `view` and, with `keep`, needs it alive."""
     if not view.nbytes:
         return
-    block, lock = view.allocation.block, streams.lock
+    block, lock = view.allocation.block, _lock
     try:
         lock.acquire()
         event = stream.open_event
@@ -127,7 +127,7 @@ def _note_kernels_of(scope: GuardSet, view: StridedView) -> None:
 
 
 def _forget(block: Block, spent: list[tuple[PendingAccess, StreamEvent]]) -> None:
-    with streams.lock:
+    with _lock:
         pending = block.pending or {}
         for access, event in spent:
             if pending.get(access) is event:
@@ -150,7 +150,7 @@ def _prune(block: Block) -> None:
         else:
             busy.add(event.stream)
     _forget(block, spent)
-    with streams.lock:
+    with _lock:
         if block.pending is not None and len(block.pending) > _MOST_NOTES:
             block.pending = _merged(block.pending)
         block.prune_at = min(2 * len(block.pending or ()) + _FEW_NOTES, _MOST_NOTES)

@@ -25,6 +25,7 @@ _UNIT_STRIDE = (1,)
 
 
 @cython.no_gc
+@cython.freelist(8)
 @cython.cclass
 class StridedView:
     """Made by `flat_view`, `packed_view` and `strided_view`.

@@ -120,7 +120,7 @@ class FastPathTests(DeviceTests):
             if dtype not in LATER_NAMES:
                 check_conversion(probe, converter, source_dtype, dtype)
 
-    @pytest.mark.parametrize("later", LATER_NAMES)
+    @pytest.mark.parametrize("later", sorted(LATER_NAMES))
     def test_extended_convert_matches_astype(self, probe: Probe, later: str) -> None:
         converter = probe.need(ExtendedConvert)
         for other in NAMES:
