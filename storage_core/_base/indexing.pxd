@@ -2,6 +2,7 @@
 
 cimport cython
 
+cpdef tuple as_axes(values, what)
 cpdef tuple as_variadic_axes(tuple values, what)
 cpdef tuple clamp(key, length)
 

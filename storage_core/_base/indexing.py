@@ -15,25 +15,24 @@ _AN_INDEX = "An index other than a slice, None or ..."
 
 def as_axes(values: Any, what: str) -> Axes:
     """Read one integer for each axis. A lone integer stands for a single axis."""
+    if type(values) is tuple and len(values) <= MAX_AXES:
+        for item in values:
+            if type(item) is not int:
+                break
+        else:
+            return values
     try:
         items = tuple(itertools.islice(values, MAX_AXES + 1))
     except TypeError:
         items = (values,)
     if len(items) > MAX_AXES:
         raise InvalidArgumentError(f"There can be at most {MAX_AXES} axes, and {what} has more.")
-    return tuple(as_integer(item, f"Each item of {what}") for item in items)
+    return tuple([as_integer(item, f"Each item of {what}") for item in items])
 
 
 def as_variadic_axes(values: tuple[int | Iterable[int], ...], what: str) -> Axes:
     """Read the arguments of both `f(2, 3)` and `f((2, 3))`."""
-    items: Any = values[0] if len(values) == 1 else values
-    if type(items) is tuple and len(items) <= MAX_AXES:
-        for item in items:
-            if type(item) is not int:
-                break
-        else:
-            return items
-    return as_axes(items, what)
+    return as_axes(values[0] if len(values) == 1 else values, what)
 
 
 def clamp(key: slice, length: int) -> tuple[int, int, int]:
