@@ -26,8 +26,10 @@ Job: TypeAlias = tuple[Entry, StridedView]
 # One system call reads a chunk, and takes a limited number of buffers: a part and a gap for each.
 _MOST_PARTS = 256
 _MOST_RUNS = 2**14
-# Mapping a smaller tensor takes longer than copying it twice.
-_LEAST_MAPPED = 2**16
+# A smaller tensor is faster to copy twice, in a chunk with others, than to read alone in place.
+_LEAST_IN_PLACE = 2**16
+# The same where it must first be mapped, which waits for the device.
+_LEAST_MAPPED = 2**20
 MAPPED = -1
 # The gguf package makes several temporary arrays, which are fastest if they fit the cache.
 _MOST_DECODED = 2**18
@@ -138,11 +140,11 @@ def _parts(jobs: list[Job]) -> Iterator[tuple[Part, DeviceContext, int]]:
 def _may_map(target: StridedView) -> bool:
     allocation = target.allocation
     context = allocation.context
-    if target.nbytes < _LEAST_MAPPED:
-        return False
+    if context.host_memory is not None:
+        return target.nbytes >= _LEAST_IN_PLACE
     # Nothing else may use a mapped block, which is sure only of one that nobody holds yet.
     is_new = not allocation.ref_count() and not allocation.block.external
-    return context.host_memory is not None or (context.write_mapping is not None and is_new)
+    return context.write_mapping is not None and is_new and target.nbytes >= _LEAST_MAPPED
 
 
 def _cut(

@@ -12,7 +12,7 @@ from tests.io.samples import MIB, contents, leaks_nothing, noise
 from tests.support.parts import need_device
 from tests.testing import right
 
-ARRAYS = {"long": noise((4 * MIB + 1,), "int16"), "square": noise((300, 300), "float32")}
+ARRAYS = {"long": noise((4 * MIB + 1,), "int16"), "square": noise((600, 600), "float32")}
 
 
 class Declining(right.Capabilities):
@@ -57,7 +57,7 @@ def test_large_tensors_skip_staging_unless_the_backend_declines(
 
 
 def test_memory_that_others_may_use_is_never_mapped(path, staged):
-    target = sc.zeros(90_000, device=need_device("opencl:0"))
+    target = sc.zeros(360_000, device=need_device("opencl:0"))
     sc.save(path, ARRAYS)
     sc.load(path, into={"square": target})
     assert staged
@@ -67,7 +67,7 @@ def test_memory_that_others_may_use_is_never_mapped(path, staged):
 def test_a_failed_read_unmaps_its_range(path, install_backend, monkeypatch):
     device, unmapped = install_backend(right.QueuedBackend), []
     monkeypatch.setattr(right.Capabilities, "unmap_written", lambda *call: unmapped.append(call))
-    sc.save(path, {"w": np.ones(MIB // 8)})
+    sc.save(path, {"w": np.ones(MIB // 4)})
     with leaks_nothing(device), pytest.raises(sc.FileFormatError, match="truncated"):
         sc.load(path, device, progress=lambda *_: os.truncate(path, 999))
     assert len(unmapped) == 1
