@@ -12,8 +12,8 @@ import storage_core as sc
 from docs.examples.generate.cache import PAGE_SIZE, Sequence
 from docs.examples.generate.chat import TURN, Chat
 from docs.examples.generate.kernels import GROUP_SIZE
-from tests.benchmarks.harness import KIB, MIB, Job
-from tests.benchmarks.operands import OPENCL, opencl_queue, target_for, weights
+from tests.benchmarks.harness import KIB, Job
+from tests.benchmarks.operands import OPENCL, opencl_queue, weights
 from tests.support.parts import SMOLLM, need_checkpoint, need_model_folder
 
 # Small calls are queued this many at a time and then awaited, as an engine queues them.
@@ -37,10 +37,6 @@ def run(report):
     put_pages(report, queue)
     decoding_step(report, queue)
     spill_and_return(report, queue)
-
-    report.section("Strided writes of 64 MiB on cpu")
-    strided_write(report, "t[:, :4096] = source", np.s_[:, :4096])
-    strided_write(report, "t[:, ::2] = source", np.s_[:, ::2])
 
 
 def bare_copy(queue, tensor):
@@ -242,18 +238,3 @@ def spill_and_return(report, queue):
     assert after.uploaded_bytes - before.uploaded_bytes >= nbytes
     for tensor, buffer in zip(model, buffers, strict=True):
         require_same_bytes(queue, tensor, buffer)
-
-
-def strided_write(report, work, key):
-    source, target = weights(64 * MIB), target_for(weights(128 * MIB))
-    our_source, their_source = sc.Tensor(source.storage, (4096, 4096)), source.tensor.view(4096, -1)
-    ours, theirs = sc.Tensor(target.storage, (4096, 8192))[key], target.tensor.view(4096, -1)[key]
-
-    ours.copy_from(our_source)
-    assert theirs.equal(their_source), "the two sides did not do the same work"
-    report.compare(
-        work,
-        lambda: ours.copy_from(our_source),
-        {"torch's copy_": lambda: theirs.copy_(their_source)},
-        target=1,
-    )

@@ -1,12 +1,9 @@
-"""Writes of 64 MiB into a strided view on the host, by the plugin's own `copy_strided`."""
+"""Writes of 64 MiB into a strided view on the host."""
 
 import math
 
-import numpy as np
-import torch
-from storage_core_cpu import CpuBackend
-
-from storage_core.backend import StridedCopy
+import storage_core as sc
+from tests.benchmarks.operands import weights
 
 # A shape of float32, the target's strides and the source's.
 LAYOUTS = {
@@ -25,14 +22,19 @@ def run(report):
 
 
 def race(report, work, shape, strides, source_strides):
-    backend = CpuBackend()
-    copy = backend.capability(0, StridedCopy).copy_strided
-    target, source = (backend.allocate(0, size * math.prod(shape)) for size in (8, 4))
-    to, origin = (torch.from_numpy(np.frombuffer(b, np.float32)).fill_(1) for b in (target, source))
-    to, origin = to.as_strided(shape, strides), origin.as_strided(shape, source_strides)
+    target, source = (weights(size * math.prod(shape)) for size in (8, 4))
+    ours, theirs = (
+        sc.Tensor(target.storage, shape, strides),
+        target.tensor.as_strided(shape, strides),
+    )
+    our_source = sc.Tensor(source.storage, shape, source_strides)
+    their_source = source.tensor.as_strided(shape, source_strides)
+
+    ours.copy_from(our_source)
+    assert theirs.equal(their_source), "the two sides did not do the same work"
     report.compare(
         work,
-        lambda: copy(target, 0, strides, source, 0, source_strides, 4, shape, None),
-        {"torch copy_": lambda: to.copy_(origin)},
+        lambda: ours.copy_from(our_source),
+        {"torch copy_": lambda: theirs.copy_(their_source)},
         target=1,
     )

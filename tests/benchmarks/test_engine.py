@@ -25,4 +25,4 @@ def test_both_sides_of_each_race_do_the_same_work():
 
     engine.run(report)  # It compares the results itself.
 
-    assert len(report.met) == 7
+    assert len(report.met) == 5
