@@ -125,16 +125,20 @@ def test_a_block_waits_for_the_kernel_of_a_generator_abandoned_inside_native():
         gate.open()
 
 
-@pytest.mark.parametrize("device", ["cpu", "opencl:0"])
+@pytest.mark.parametrize("device", ["cpu", "opencl:0", "cuda:0"])
 def test_del_at_interpreter_exit_reads_its_values(device):
     result = run_python(f"""
         import storage_core as sc
+        from tests.support import cuda_simulator
+
+        cuda_simulator.install_unless_on_gpu()
 
         class Reporter:
             def __del__(self):
-                print(self.storage.tolist(), self.storage[1:].clone().tobytes())
+                print(self.storage.tolist(), self.storage[1:].pin({device!r}).tobytes())
+                print(self.storage[1:].clone().tobytes())
 
         reporter = Reporter()
         reporter.storage = sc.full(3, 97, "uint8", {need_device(device)!r})
     """)
-    assert result.stdout == "[97, 97, 97] b'aa'\n", result.stderr
+    assert result.stdout == "[97, 97, 97] b'aa'\nb'aa'\n", result.stderr

@@ -7,6 +7,7 @@ from typing import cast
 import numpy as np
 import pyopencl as cl
 from pyopencl.tools import PooledBuffer
+from storage_core_gpu.host import host_address
 from storage_core_gpu.plans import WIDEST
 
 from storage_core_opencl.device import Device
@@ -91,4 +92,4 @@ def _is_aligned(buffer: cl.Buffer) -> bool:
     """A driver may run kernels on the host memory under a buffer, wherever that starts."""
     if not buffer.flags & cl.mem_flags.USE_HOST_PTR:
         return True
-    return bool(buffer.get_host_array((1,), np.dtype(np.uint8)).ctypes.data % WIDEST == 0)
+    return host_address(buffer.get_host_array((1,), np.dtype(np.uint8))) % WIDEST == 0

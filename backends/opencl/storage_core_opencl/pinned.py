@@ -1,6 +1,7 @@
 """Page-locked host memory, which in OpenCL is an ALLOC_HOST_PTR buffer that stays mapped."""
 
 import pyopencl as cl
+from storage_core_gpu.host import host_address
 
 from storage_core_opencl.device import Device
 from storage_core_opencl.errors import may_run_out_of_memory
@@ -18,7 +19,7 @@ class PinnedHandle:
         self._buffer = cl.Buffer(queue.context, cl.mem_flags.ALLOC_HOST_PTR, padded)
         self._mapping = Mapping(queue, self._buffer, 0, padded, write=True)
         self._mapping.mapped.wait()
-        start = -self._mapping.array.ctypes.data % _ALIGNMENT
+        start = -host_address(self._mapping.array) % _ALIGNMENT
         self.view = self._mapping.array[start : start + nbytes].data
 
     def free(self) -> None:

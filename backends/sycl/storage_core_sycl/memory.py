@@ -77,4 +77,5 @@ class Pinning:
 
 
 def _address_of(host: memoryview) -> int:
-    return np.frombuffer(host, np.uint8).ctypes.data
+    # `array.ctypes` imports a module, which fails in a finalizer at interpreter exit.
+    return int(np.frombuffer(host, np.uint8).__array_interface__["data"][0])

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from storage_core._memory.allocation import address_of
 from tests.support.cuda_simulator.errors import OUT_OF_MEMORY, CUDARuntimeError, require
 
 PINNED = "pinned"
@@ -70,9 +71,9 @@ class Memory:
         if self.used[place] + nbytes > self.capacity[place]:
             raise CUDARuntimeError(OUT_OF_MEMORY)
         padded = np.empty(nbytes + ALIGNMENT, np.uint8)
-        data = padded[-padded.ctypes.data % ALIGNMENT :][:nbytes]
+        data = padded[-address_of(padded) % ALIGNMENT :][:nbytes]
         if place == PINNED:
-            address = data.ctypes.data
+            address = address_of(data)
         else:
             address = self._next_address
             self._next_address += (nbytes // ALIGNMENT + 2) * ALIGNMENT
@@ -126,7 +127,7 @@ class Memory:
 
         A missing wait then shows as wrong values, and cannot corrupt the test process.
         """
-        self._lent.span = Span(np.frombuffer(view, np.uint8).ctypes.data, view)
+        self._lent.span = Span(address_of(np.frombuffer(view, np.uint8)), view)
         return self._lent.span.address
 
     def _span_of(self, block, address, nbytes):

@@ -10,7 +10,7 @@ import importlib
 from enum import IntEnum
 from typing import Any, Protocol, Self, cast
 
-import numpy as np
+from storage_core_gpu.host import host_address as host_address
 
 
 class Status(IntEnum):
@@ -147,8 +147,3 @@ def load(*, hip: bool = False, extras: str = "an extra for your GPU") -> Cuda:
     if cuda.runtime.is_hip != hip:
         raise ImportError(f"CuPy is built for {'CUDA' if hip else 'ROCm'}; uninstall it and {cure}")
     return cuda
-
-
-def host_address(view: memoryview) -> int:
-    """Return the address of a flat buffer of bytes, which may be read-only."""
-    return np.frombuffer(view, np.uint8).ctypes.data
