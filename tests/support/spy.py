@@ -90,7 +90,7 @@ class Spy:
         if name in self.declined:
             return NotImplemented
         _check_promises(name, owner, arguments)
-        if name.endswith("allocate") and sum(self.live.values()) + arguments[-1] > self.room:
+        if name.endswith("allocate") and sum(self.live.copy().values()) + arguments[-1] > self.room:
             raise MemoryError("no room")
         result = function(*arguments)
         if name.endswith("allocate"):
