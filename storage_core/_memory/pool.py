@@ -137,19 +137,23 @@ class Pool:
             return block
         if self._exported.wait_if_due(size, self._excess() > 0):
             return None
-        before, served = self.allocated, self.hits + self.misses
+        moves, before = self._moves(), self.allocated
         if size > self.limit - before and self._spill_for(size):
             return None  # A spilled block may suit as it is, and then none is freed or allocated.
         try:
             return self._allocate(nbytes, size)
         except OutOfMemoryError:
-            has_changed = before != self.allocated or served != self.hits + self.misses
+            has_changed = before != self.allocated or moves != self._moves()
             if self.spill is not None and has_changed:
                 return None  # Another thread was quicker, and what it took may be idle by now.
             is_full = size <= self.limit - before
             if (is_full and self._spill_for(size)) or self._allocated_after_collection() < before:
                 return None
             raise
+
+    def _moves(self) -> int:
+        """Count the blocks taken and returned, which shows a change that `allocated` may hide."""
+        return self.hits + self.misses + self._clock
 
     def collect(self) -> None:
         """Take in the returned blocks, and free idle ones until the cache is within its bound."""

@@ -1,6 +1,5 @@
 """Each call to a backend fails in turn, or is interrupted, and the library carries on."""
 
-import gc
 import itertools
 
 import numpy as np
@@ -10,6 +9,7 @@ import storage_core as sc
 from storage_core import backend
 from storage_core._memory import staging
 from storage_core._memory.devices import get_context
+from storage_core._memory.garbage import collect_garbage
 from storage_core._memory.staging import CHUNK_BYTES
 from tests.memory.holders import require_unguarded
 from tests.support.spy import EVERYTHING, Spy
@@ -141,7 +141,7 @@ def survives(spy, job, expected, fault, nth, large_on):
 def fail_each_call(spy, job, expected, fault, large_on=None):
     for nth in itertools.count(1):
         was_hit = survives(spy, job, expected, fault, nth, large_on)
-        gc.collect()
+        collect_garbage()
         sc.empty_cache(spy.first)
         sc.empty_cache(spy.second)
         assert not spy.live, f"call {nth}"
@@ -190,7 +190,7 @@ def test_another_streams_failure_does_not_free_a_block_under_its_copy(install_ba
         target[32:33].copy_from(source)
     assert fault.hit
     del source, fault
-    gc.collect()  # The frames of the error hold the source too, in a cycle.
+    collect_garbage()  # The frames of the error hold the source too, in a cycle.
     sc.empty_cache(spy.first)
     assert len(spy.live) == 1
     assert not healthy.native.queue, "its block was freed with the copy still queued"
