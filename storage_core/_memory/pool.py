@@ -346,6 +346,20 @@ class Pool:
         heads = [list(islice(bucket, count)) for bucket in list(self._buckets.values()) if bucket]
         return list(islice(heapq.merge(*heads, key=attrgetter("age")), count))
 
+    def _to_blame(self, excess: int, oldest: Block) -> list[Block]:
+        """Return blocks far smaller than the oldest, if their last slack explains the excess.
+
+        The peak counts no slack, so a loop would otherwise lose its large block on every turn.
+        """
+        blocks = [
+            block
+            for size, bucket in list(self._buckets.items())
+            if size <= oldest.size // 8
+            for block in list(islice(bucket, _BATCH))
+            if block.slack
+        ]
+        return blocks if sum([block.slack for block in blocks]) >= excess else []
+
     def _free_idle(self, nbytes: int, most_polls: int) -> int:
         """Free about `nbytes` of the oldest idle blocks, and return how much that came to."""
         freed, busy = 0, set[Block]()
@@ -360,7 +374,8 @@ class Pool:
                     for block in list(islice(bucket, _BATCH))
                 ]
                 oldest = self._oldest(_BATCH + 2 * len(busy))
-                candidates = [b for b in dict.fromkeys(too_large + oldest) if b not in busy]
+                first = too_large + (self._to_blame(nbytes - freed, oldest[0]) if oldest else [])
+                candidates = [b for b in dict.fromkeys(first + oldest) if b not in busy]
                 if not candidates:
                     break
                 for block in candidates:

@@ -119,3 +119,18 @@ def test_no_slack_is_taken_on_a_device_that_is_nearly_full(install_backend):
     take(spy, 80)
     storages += [take(spy, 64), take(spy, 64)]
     assert sum(spy.live.values()) == spy.room
+
+
+def test_slack_does_not_cost_a_loop_its_largest_block_on_every_turn(install_backend):
+    spy = Spy(install_backend, total_bytes=2**34)
+    cache(spy, 80)
+    misses = []
+    for _ in range(4):
+        storages = [take(spy, 4096), take(spy, 64)]
+        while storages:
+            del storages[0]
+        stats = sc.memory_stats(spy.first)
+        assert stats.cached_bytes <= stats.peak_bytes
+        assert 4096 * KIB in spy.live.values()
+        misses.append(stats.misses)
+    assert misses[1] == misses[3]
