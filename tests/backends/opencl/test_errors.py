@@ -60,6 +60,8 @@ def calls(backend):
 )
 def test_a_call_that_ran_out_of_memory_can_be_repeated(calls, monkeypatch, call, entry):
     with monkeypatch.context() as patch:
+        # An upload that must wait for another device is made later, and its error fails the queue.
+        patch.setattr("storage_core_opencl.queues.Event.done", lambda e: e.synchronize() or True)
         patch.setattr(cl, entry, failing_with(cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE))
         with pytest.raises(MemoryError, match="MEM_OBJECT_ALLOCATION_FAILURE"):
             calls[call]()
