@@ -4,6 +4,7 @@ import inspect
 import pkgutil
 import types
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -108,6 +109,37 @@ def test_a_patch_reaches_views_and_copies():
     with mock.patch.object(sc.Tensor, "tobytes", return_value="tensor"):
         made = [tensor[0], tensor.T, tensor.reshape(4), tensor.clone(), sc.astensor([1])]
         assert {each.tobytes() for each in made} == {"tensor"}
+
+
+@pytest.mark.parametrize(
+    ("scope", "writes"),
+    [
+        (lambda storage: storage.reading(), False),
+        (lambda storage: storage.writing(), True),
+        (lambda storage: storage.native(write=False), False),
+        (lambda storage: storage.native(write=True), True),
+    ],
+    ids=["reading", "writing", "native read", "native write"],
+)
+def test_a_guard_decorates_a_function_for_each_of_its_calls(scope, writes):
+    storage = sc.zeros(4)
+
+    def is_refused(other):
+        def attempt():
+            with other(timeout=0):
+                pass
+
+        with ThreadPoolExecutor(1) as pool:
+            return isinstance(pool.submit(attempt).exception(), sc.BorrowError)
+
+    @scope(storage)
+    def refusals(*others):
+        return [is_refused(other) for other in others]
+
+    assert refusals.__name__ == "refusals"
+    for _ in range(2):
+        assert refusals(storage.reading, storage.writing) == [writes, True]
+        assert not is_refused(storage.writing)
 
 
 def test_a_property_can_be_patched():
