@@ -33,7 +33,7 @@ def wait_for(stream: StreamState | None, view: StridedView, write: bool, replace
     block = allocation.block
     if block.pending is None or not view.nbytes:
         return
-    if stream is not None and block.stream is stream and not stream.has_failed:
+    if stream is not None and block.stream is stream and not stream.failed_at:
         return
     low, high = view.low, view.high
     spent = []

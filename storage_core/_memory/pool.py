@@ -6,7 +6,6 @@ Nothing waits for the device, allocates or frees while it holds the pool's lock.
 
 from __future__ import annotations
 
-import heapq
 import sys
 import time
 from collections import deque
@@ -81,7 +80,7 @@ class Pool:
         self._largest = min(info.max_allocation or UNLIMITED, UNLIMITED)
         self._most_cached = self._total // 8
         self._buckets: dict[int, deque[Block]] = {}  # By size, each with its oldest block first.
-        self._clock = 0
+        self._clock = 0  # Counts the returned blocks, and so gives each its age.
 
     def take(self, nbytes: int) -> Block:
         """Return a block of at least `nbytes`, from the cache if possible."""
@@ -342,23 +341,30 @@ class Pool:
             if not self._free_idle(self._excess(), _MOST_POLLS):
                 return
 
+    def _heads(self, count: int, above: int = 0, up_to: int = UNLIMITED) -> list[Block]:
+        """List the `count` oldest blocks of each size in a range."""
+        heads: list[Block] = []
+        for size, bucket in list(self._buckets.items()):
+            if above < size <= up_to:
+                heads += islice(bucket, count)
+        return heads
+
     def _oldest(self, count: int) -> list[Block]:
-        heads = [list(islice(bucket, count)) for bucket in list(self._buckets.values()) if bucket]
-        return list(islice(heapq.merge(*heads, key=attrgetter("age")), count))
+        return sorted(self._heads(count), key=attrgetter("age"))[:count]
 
-    def _to_blame(self, excess: int, oldest: Block) -> list[Block]:
-        """Return blocks far smaller than the oldest, if their last slack explains the excess.
-
-        The peak counts no slack, so a loop would otherwise lose its large block on every turn.
-        """
-        blocks = [
-            block
-            for size, bucket in list(self._buckets.items())
-            if size <= oldest.size // 8
-            for block in list(islice(bucket, _BATCH))
-            if block.slack
-        ]
-        return blocks if sum([block.slack for block in blocks]) >= excess else []
+    def _eviction_order(self, excess: int, count: int) -> list[Block]:
+        """List the `count` oldest blocks, after those that should be freed sooner."""
+        oldest = self._oldest(count)
+        if not oldest:
+            return []
+        # A block too large ever to stay would otherwise push all the others out first.
+        first = self._heads(_BATCH, above=self._most_cached)
+        # The peak counts no slack. Where the slack of small blocks explains the excess they go
+        # first, or a loop would lose its large block on every turn.
+        small = [block for block in self._heads(_BATCH, up_to=oldest[0].size // 8) if block.slack]
+        if sum([block.slack for block in small]) >= excess:
+            first += small
+        return list(dict.fromkeys(first + oldest))
 
     def _free_idle(self, nbytes: int, most_polls: int) -> int:
         """Free about `nbytes` of the oldest idle blocks, and return how much that came to."""
@@ -366,16 +372,8 @@ class Pool:
         while freed < nbytes and len(busy) < most_polls:
             # The stack frees each block after the lock is released, even if one `free` raises.
             with ExitStack() as frees, self.lock:
-                # A block too large ever to stay would otherwise push all the others out first.
-                too_large = [
-                    block
-                    for size, bucket in list(self._buckets.items())
-                    if size > self._most_cached
-                    for block in list(islice(bucket, _BATCH))
-                ]
-                oldest = self._oldest(_BATCH + 2 * len(busy))
-                first = too_large + (self._to_blame(nbytes - freed, oldest[0]) if oldest else [])
-                candidates = [b for b in dict.fromkeys(first + oldest) if b not in busy]
+                order = self._eviction_order(nbytes - freed, _BATCH + 2 * len(busy))
+                candidates = [block for block in order if block not in busy]
                 if not candidates:
                     break
                 for block in candidates:
@@ -405,8 +403,11 @@ def _remove(bucket: deque[Block], block: Block) -> bool:
 
 def _is_reusable_on(block: Block, stream: StreamState | None) -> bool:
     """Say whether work on `stream` may start on a cached block."""
-    if stream is not None and block.stream is stream and not stream.has_failed:
-        return True
+    if stream is not None and block.stream is stream:
+        # Work from before a failure is waited out, so that its error cannot reach the next owner.
+        failed_at = stream.failed_at
+        if not failed_at or min([event.number for event in block.events()], default=0) > failed_at:
+            return True
     return block.is_idle()
 
 

@@ -7,8 +7,7 @@ cdef class StreamState:
     cdef object __weakref__
     cdef public object owner, handle, native, wrapped
     cdef public StreamEvent open_event
-    cdef public Py_ssize_t reached, stalled_at
-    cdef public bint has_failed
+    cdef public Py_ssize_t reached, stalled_at, failed_at
 
 @cython.final
 cdef class StreamEvent:

@@ -50,14 +50,14 @@ class StreamState:
         open_event: The event of the work queued since the last one closed, if there is any.
         reached: Every event of this stream with a number up to this has finished.
         stalled_at: The value of `reached` when the pool last gave up waiting for this stream.
-        has_failed: Whether any wait for this stream has raised.
+        failed_at: The number of its last event when a wait for it last raised, or 0 if none has.
         wrapped: The user's own object, if this stream was made from one.
     """
 
     __slots__ = (
         "__weakref__",
+        "failed_at",
         "handle",
-        "has_failed",
         "native",
         "open_event",
         "owner",
@@ -71,9 +71,8 @@ class StreamState:
         self.handle = handle
         self.native = native
         self.open_event: StreamEvent | None = None
-        self.reached = 0
+        self.reached = self.failed_at = 0
         self.stalled_at = -1
-        self.has_failed = False
         self.wrapped: object = None
 
     def current_event(self) -> StreamEvent:
@@ -202,8 +201,9 @@ class StreamEvent:
         except (BackendError, OutOfMemoryError):
             if stream is not stream.owner.all_streams:
                 # The work may still be running, and its memory is about to count as idle.
+                stream.failed_at = stream.close_event().number
                 stream.drain()
-                self.failed = stream.has_failed = True
+                self.failed = True
                 self._finish()
             raise
 

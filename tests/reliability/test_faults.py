@@ -178,6 +178,33 @@ def test_work_that_failed_on_its_stream_is_never_read_as_a_result(install_backen
     assert target.tolist() == [1] * 64
 
 
+def test_a_stream_that_once_failed_reuses_its_busy_blocks_again(install_backend):
+    spy = Spy(install_backend, *EVERYTHING)
+    lost = sc.zeros(256, "uint8", spy.first)
+    with spy.failing(OSError("lost"), only="stream.synchronize"), pytest.raises(sc.BackendError):
+        sc.current_stream(spy.first).synchronize()
+    for _ in range(3):
+        sc.zeros(lost.nbytes, "uint8", spy.first)
+    assert spy.calls.count("allocate") == 2
+    assert "stream.record" not in spy.calls
+
+
+@pytest.mark.parametrize("failed_work", ["its own", "earlier"])
+def test_a_failure_does_not_pass_to_the_next_owner_of_a_block(install_backend, failed_work):
+    spy = Spy(install_backend, *EVERYTHING)
+    stream, lost = sc.current_stream(spy.first), sc.zeros(256, "uint8", spy.first)
+    event = stream.record()
+    if failed_work == "earlier":
+        lost.fill(1)
+    with spy.failing(OSError("lost"), only="event.synchronize"), pytest.raises(sc.BackendError):
+        event.synchronize()
+    del lost
+    collect_garbage()
+    storage = sc.empty(256, "uint8", spy.first)
+    assert spy.calls.count("allocate") == 1
+    assert storage._view.allocation.block.pending is None
+
+
 def test_another_streams_failure_does_not_free_a_block_under_its_copy(install_backend):
     spy = Spy(install_backend, *EVERYTHING)
     target, source = sc.empty(64, "uint8", spy.first), sc.zeros(1, "uint8", spy.first)
