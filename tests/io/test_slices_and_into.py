@@ -134,17 +134,22 @@ class Copier:
 
 SHARED = np.zeros(30, np.float32)
 WIDE = np.zeros((4, 10), np.float32)
+# Storages are made by the test: the soak counts any that a module holds as a leak.
 WRONG = {
     "absent": ({"wv": np.zeros((4, 6))}, sc.InvalidArgumentError, "no tensor 'wv'"),
     "shape": ({"w": np.zeros((6, 4))}, sc.ShapeMismatchError, r"'w'.*\(4, 6\).*\(6, 4\)"),
-    "size": ({"w": sc.zeros(25)}, sc.ShapeMismatchError, "'w'"),
+    "size": (lambda: {"w": sc.zeros(25)}, sc.ShapeMismatchError, "'w'"),
     "float to int": ({"w": np.zeros((4, 6), "i4")}, sc.DTypeMismatchError, "'w'.*Only floats"),
     "int to float": ({"steps": np.zeros(3)}, sc.DTypeMismatchError, "'steps'"),
     "list": ({"steps": [0, 0, 0]}, sc.CopyRequiredError, "list"),
     "byte order": ({"w": np.zeros((4, 6), ">f4")}, sc.CopyRequiredError, "byte order"),
     "__array__": ({"w": Copier()}, sc.UnsupportedDTypeError, "not data"),
     "read-only": ({"w": np.broadcast_to(W, W.shape)}, sc.ReadOnlyError, "'w'"),
-    "repeats": ({"w": sc.Tensor(sc.zeros(6), (4, 6), (0, 1))}, sc.InvalidArgumentError, "places"),
+    "repeats": (
+        lambda: {"w": sc.Tensor(sc.zeros(6), (4, 6), (0, 1))},
+        sc.InvalidArgumentError,
+        "places",
+    ),
     "overlap": (
         {"v": SHARED[:24].reshape(4, 6), "w": SHARED[6:].reshape(4, 6)},
         sc.InvalidArgumentError,
@@ -168,7 +173,7 @@ def test_targets_that_interleave_are_not_taken_for_overlapping(tmp_path):
 
 @pytest.mark.parametrize(("into", "error", "message"), WRONG.values(), ids=WRONG)
 def test_a_wrong_target_is_refused_before_any_is_written(small, into, error, message):
-    first = np.zeros((4, 6), np.float32)
+    first, into = np.zeros((4, 6), np.float32), into() if callable(into) else into
     with leaks_nothing(), pytest.raises(error, match=message):
         sc.load(small, into={"v": first, **into})
     assert not first.any()
