@@ -14,6 +14,7 @@ import pytest
 
 import storage_core as sc
 from storage_core import backend
+from storage_core._memory.garbage import collect_garbage
 from storage_core.testing.samples import noise
 from storage_core.testing.threads import together
 from tests.memory.holders import held_elsewhere, require_unguarded
@@ -295,7 +296,7 @@ def test_a_failure_at_any_step_loses_no_value(spy, error, late):
         gc.collect(0)
         sc.empty_cache(spy.first)
         if spy.live:
-            gc.collect()
+            collect_garbage()
             sc.empty_cache(spy.first)
         assert not spy.live, fault.hit
         if not fault.hit:

@@ -57,10 +57,12 @@ def waiters():
 
 def require_unguarded(*storages):
     """Raise BorrowError if any thread, this one included, holds a guard on the storages."""
+    # The other thread lives on for a moment after its result, and must not keep them alive.
+    left = list(storages)
 
     def take_each():
-        for storage in storages:
-            with storage.native(write=True, timeout=0):
+        while left:
+            with left.pop().native(write=True, timeout=0):
                 pass
 
     start(take_each).result(PATIENCE_SECONDS)
