@@ -15,7 +15,7 @@ COMPILED = {"storage_core": ".", "storage_core_cpu": "backends/cpu"}
 MINGW = "x86_64-w64-mingw32-gcc"
 TEST_TOOLS = ["hypothesis", "pytest", "pytest-timeout"]
 FILE_TOOLS = ["fsspec[http]", "gguf", "psutil"]
-CORE_FOLDERS = ["base", "objects", "runtime", "memory", "copy", "interop", "reliability", "tracing"]
+CORE_FOLDERS = ["base", "objects", "device", "memory", "copy", "interop", "reliability", "tracing"]
 PORTABLE_TESTS = [f"tests/{name}" for name in (*CORE_FOLDERS, "backends/cpu", "platforms")]
 # Without CI, a test that needs torch, JAX or a driver that is not there is listed as a skip.
 PYTEST = ["-m", "pytest", "-rfEs", "-k", "not sanitizers"]
@@ -35,7 +35,7 @@ def newest_python(session: nox.Session, build: str) -> None:
     projects = [".", "backends/cpu", "backends/gpu", "backends/cuda", "backends/opencl"]
     tools, tests = [*TEST_TOOLS, *FILE_TOOLS], [*PORTABLE_TESTS, "tests/ipc"]
     if not is_free:  # The files' tests compare with safetensors, which has no free-threaded wheel.
-        tools, tests = [*tools, "safetensors"], [*tests, "tests/io"]
+        tools, tests = [*tools, "safetensors"], [*tests, "tests/checkpoint"]
     pip_install(session, python, *tools, *(f"--editable={folder}" for folder in projects))
     wanted = "not sys._is_gil_enabled()" if is_free else "build.IS_COMPILED"
     program = "import sys, storage_core as sc; from storage_core._base import build; sc.zeros(1)"
@@ -76,7 +76,9 @@ def windows(session: nox.Session) -> None:
     piped = ["bash", "-o", "pipefail", "-c", 'true | wine "$@" 2>&1 | cat', "-"]
     python = [*piped, str(prefix / "python.exe")]
     session.run(*python, "-m", "storage_core", "check", "cpu", env=env)
-    session.run(*python, *PYTEST, *(session.posargs or [*PORTABLE_TESTS, "tests/io"]), env=env)
+    session.run(
+        *python, *PYTEST, *(session.posargs or [*PORTABLE_TESTS, "tests/checkpoint"]), env=env
+    )
 
 
 def install_cpu_plugin_for_windows(session: nox.Session, prefix: Path, site: Path) -> None:

@@ -33,7 +33,7 @@ TEST_EXTRAS = {
 PROJECTS = {folder: TEST_EXTRAS.get(folder, []) for folder in FOLDERS}
 SIDE_BY_SIDE = ["--numprocesses=2", "--dist=loadfile"]
 CORE_TESTS = [
-    *(f"tests/{name}" for name in ("base", "objects", "runtime", "memory", "copy", "interop")),
+    *(f"tests/{name}" for name in ("base", "objects", "device", "memory", "copy", "interop")),
     *(f"tests/{name}" for name in ("reliability", "tracing", "compatibility")),
     *(f"tests/ipc/test_{name}.py" for name in ("fork", "pickle")),
     *("tests/backends/cuda/test_waits.py", "tests/test_public_api.py"),
@@ -93,7 +93,15 @@ def checkpoints(session: nox.Session) -> None:
     if not (prefix / "bin/weed").exists():
         packages = ["--channel=conda-forge", "seaweedfs", "llama.cpp=*=cpu*"]
         session.run("micromamba", "create", "--yes", f"--prefix={prefix}", *packages)
-    run(session, "pytest", "-m", "programs", "tests/io", *session.posargs, PROGRAMS=f"{prefix}/bin")
+    run(
+        session,
+        "pytest",
+        "-m",
+        "programs",
+        "tests/checkpoint",
+        *session.posargs,
+        PROGRAMS=f"{prefix}/bin",
+    )
 
 
 @nox.session
@@ -120,7 +128,7 @@ def sycl(session: nox.Session) -> None:
 @nox.session
 def bench(session: nox.Session) -> None:
     """Time us against NumPy, torch and PyOpenCL. With `-- --chart`, redraw the chart."""
-    run(session, "python", "-m", "tests.benchmarks", *session.posargs)
+    run(session, "python", "-m", "benchmarks", *session.posargs)
 
 
 @nox.session(venv_backend="venv")

@@ -11,16 +11,24 @@ from storage_core._base import build as _build  # noqa: F401
 # isort: split
 # `pickles` is imported now, since an unpickler might do so while another thread forks.
 from storage_core import _aliases, pickles  # noqa: F401
+from storage_core._api.creation import (
+    asstorage,
+    astensor,
+    empty,
+    from_dlpack,
+    from_native,
+    full,
+    zeros,
+)
+from storage_core._api.scopes import NativeView, native
+from storage_core._api.spill import prefetch, spill
+from storage_core._api.stats import MemoryStats, empty_cache, memory_stats, reset_peak, set_limit
+from storage_core._api.storage import Storage
+from storage_core._api.streams import Event, Stream, current_stream, runtime, stream, synchronize
+from storage_core._api.tensor import Tensor
 from storage_core._base import fork as _fork
 from storage_core._base.device import Device
-from storage_core._creation import asstorage, astensor, empty, from_dlpack, from_native, full, zeros
-from storage_core._runtime.registry import BackendStatus, backends, devices, is_available
-from storage_core._scopes import NativeView, native
-from storage_core._spill import prefetch, spill
-from storage_core._stats import MemoryStats, empty_cache, memory_stats, reset_peak, set_limit
-from storage_core._storage import Storage
-from storage_core._streams import Event, Stream, current_stream, runtime, stream, synchronize
-from storage_core._tensor import Tensor
+from storage_core._device.registry import BackendStatus, backends, devices, is_available
 from storage_core.errors import (
     BackendError,
     BorrowError,
@@ -107,12 +115,12 @@ _publish({name: value for name, value in globals().items() if name in __all__})
 _aliases.install()
 
 if TYPE_CHECKING:
-    from storage_core._io import Checkpoint, TensorInfo, load, save
+    from storage_core._checkpoint import Checkpoint, TensorInfo, load, save
     from storage_core._ipc import to_shared
     from storage_core._tracing import Trace, trace
 else:
     _ON_FIRST_USE = {
-        "_io": ("Checkpoint", "TensorInfo", "load", "save"),
+        "_checkpoint": ("Checkpoint", "TensorInfo", "load", "save"),
         "_ipc": ("to_shared",),
         "_tracing": ("Trace", "trace"),
     }

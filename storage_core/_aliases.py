@@ -35,11 +35,11 @@ _MOVED: dict[str, dict[str, tuple[str, str]]] = {
     }.items()
 } | {
     "builtin": {},
-    "builtin.plain": {"PlainBackend": ("storage_core._runtime.plain", "PlainBackend")},
+    "builtin.plain": {"PlainBackend": ("storage_core._device.plain", "PlainBackend")},
     "cli": {"main": ("storage_core._cli", "main")},
     # A pickle of an inherited method names the base class.
     "interop.exportable": {"Exportable": ("storage_core._interop.exportable", "Exportable")},
-    "movable": {"Movable": ("storage_core._array", "BaseArray")},
+    "movable": {"Movable": ("storage_core._api.array", "BaseArray")},
 }
 
 

@@ -14,22 +14,22 @@ from pickle import PickleBuffer
 from types import FrameType
 from typing import Any, SupportsIndex
 
-from storage_core._array import BaseArray
+from storage_core._api.array import BaseArray
+from storage_core._api.storage import Storage, storage_of
+from storage_core._api.tensor import Tensor
 from storage_core._base import dtypes, layout
 from storage_core._base.device import Device
 from storage_core._base.dtypes import DType
 from storage_core._base.layout import Axes
 from storage_core._copy.operations import duplicate
+from storage_core._device.context import DeviceContext
 from storage_core._interop.exportable import to_bytes
 from storage_core._interop.external import External, alignment_of, wrap_external
 from storage_core._interop.serial import host_bytes, is_in_place, stored_form
-from storage_core._memory.access import Access
-from storage_core._memory.allocation import allocate
-from storage_core._memory.devices import get_context, host_context
 from storage_core._memory.view import BYTE, StridedView, flat_view
-from storage_core._runtime.context import DeviceContext
-from storage_core._storage import Storage, storage_of
-from storage_core._tensor import Tensor
+from storage_core._placement.access import Access
+from storage_core._placement.allocating import allocate
+from storage_core._placement.devices import get_context, host_context
 from storage_core.errors import FileFormatError
 
 __all__ = ["rebuild"]

@@ -57,7 +57,7 @@ install() {
     mkdir "$scratch/source" "$scratch/run"
     cp -r pyproject.toml hatch_*.py README.md storage_core backends "$scratch/source"
     # Away from the checkout, the tests import the core that is compiled here.
-    cp -r pyproject.toml tests docs "$scratch/run"
+    cp -r pyproject.toml tests benchmarks docs "$scratch/run"
     cd "$scratch/run" || return
     add "$scratch/source/backends/cpu" ||
         echo "WARNING: the cpu plugin did not build, so staging and loading will be slower." &
@@ -116,7 +116,7 @@ raise SystemExit(device is None or (ON_GPU and not device.type & cl.device_type.
 }
 
 benchmark() {
-    program 240 'from tests.benchmarks.__main__ import main; main()' cuda
+    program 240 'from benchmarks.__main__ import main; main()' cuda
 }
 
 step() {
@@ -140,7 +140,7 @@ run() {
         step conformance suite 60 tests/test_conformance.py::TestCuda
         step "engine and checkpoints" suite 60 -k "cuda and not cuda:1" \
             tests/backends/gpu/test_workloads.py tests/objects/test_writes.py \
-            tests/copy/test_{spilling,strided}.py tests/io/test_slices_and_into.py
+            tests/copy/test_{spilling,strided}.py tests/checkpoint/test_slices_and_into.py
         step "other CUDA tests" suite 60 "$cuda" "${exchange[@]/#/--ignore=}" \
             --ignore="$cuda"/test_{kernels,nvrtc,simulator}.py
         step OpenCL opencl

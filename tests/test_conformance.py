@@ -2,7 +2,7 @@
 
 import pytest
 
-from storage_core._runtime.plain import PlainBackend
+from storage_core._device.plain import PlainBackend
 from storage_core.testing import BackendTests
 from tests.support import plugins
 from tests.support.parts import need_device

@@ -9,8 +9,8 @@ from typing import Any
 
 from storage_core._base import build
 from storage_core._base.sizes import format_bytes
-from storage_core._runtime.context import DeviceContext
-from storage_core._runtime.registry import backends, contexts_of, open_device
+from storage_core._device.context import DeviceContext
+from storage_core._device.registry import backends, contexts_of, open_device
 from storage_core.backend import Compiler
 from storage_core.errors import DeviceUnavailableError
 

@@ -7,14 +7,14 @@ import io
 import sys
 import time
 
+from storage_core._api.stats import memory_stats
+from storage_core._api.tensor import Tensor
 from storage_core._base import dtypes
 from storage_core._base.device import Device
 from storage_core._base.sizes import format_bytes
-from storage_core._io import Checkpoint
-from storage_core._io.text import printable, quoted
-from storage_core._io.verification import differences
-from storage_core._stats import memory_stats
-from storage_core._tensor import Tensor
+from storage_core._checkpoint import Checkpoint
+from storage_core._checkpoint.text import printable, quoted
+from storage_core._checkpoint.verification import differences
 from storage_core.errors import InvalidArgumentError, StorageError
 
 _WIDEST_NAME = 72

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 from string import Template
 
-from storage_core._runtime import plugins
+from storage_core._device import plugins
 from storage_core.errors import InvalidArgumentError
 
 _TEMPLATES = Path(__file__).with_name("templates")

@@ -2,9 +2,9 @@
 
 cimport cython
 from storage_core._base.dtypes cimport name_of
-from storage_core._memory.access cimport submit
+from storage_core._placement.access cimport submit
 from storage_core._memory.view cimport StridedView
-from storage_core._runtime.context cimport DeviceContext
+from storage_core._device.context cimport DeviceContext
 
 cpdef convert(StridedView target, StridedView source, int flags=*)
 

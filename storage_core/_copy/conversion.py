@@ -10,12 +10,11 @@ import numpy as np
 
 from storage_core._base.dtypes import LATER_NAMES, name_of
 from storage_core._base.sizes import aligned
-from storage_core._copy import routes
-from storage_core._memory import staging
-from storage_core._memory.access import submit
+from storage_core._copy import routes, staging
+from storage_core._device.context import DeviceContext
 from storage_core._memory.ordering import wait_for
 from storage_core._memory.view import StridedView
-from storage_core._runtime.context import DeviceContext
+from storage_core._placement.access import submit
 from storage_core.backend import Convert
 
 

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from storage_core._copy import routes
+from storage_core._copy import routes, staging
 from storage_core._copy.strided import copy_strided
-from storage_core._memory import staging
-from storage_core._memory.access import submit
 from storage_core._memory.view import StridedView
+from storage_core._placement.access import submit
 
 _SEED_BYTES = 64 * 1024
 

@@ -5,10 +5,11 @@ from storage_core._base.dtypes cimport check_conversion
 from storage_core._copy.conversion cimport convert
 from storage_core._copy.filling cimport repeat
 from storage_core._copy.strided cimport copy_strided
-from storage_core._memory.access cimport Access, submit
-from storage_core._memory.allocation cimport Allocation, allocate
+from storage_core._placement.access cimport Access, submit
+from storage_core._memory.allocation cimport Allocation
+from storage_core._placement.allocating cimport allocate
 from storage_core._memory.view cimport StridedView, packed_view
-from storage_core._runtime.context cimport DeviceContext
+from storage_core._device.context cimport DeviceContext
 
 @cython.locals(target_context=DeviceContext, source_context=DeviceContext, access=Access, began=double)
 cpdef copy(StridedView target, StridedView source, int flags=*)

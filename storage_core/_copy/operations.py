@@ -10,10 +10,10 @@ from storage_core._copy import routes
 from storage_core._copy.conversion import convert
 from storage_core._copy.filling import repeat
 from storage_core._copy.strided import copy_strided
-from storage_core._memory.access import Access, submit
-from storage_core._memory.allocation import allocate, allocate_pinned
+from storage_core._device.context import DeviceContext
 from storage_core._memory.view import StridedView, packed_view
-from storage_core._runtime.context import DeviceContext
+from storage_core._placement.access import Access, submit
+from storage_core._placement.allocating import allocate, allocate_pinned
 
 watchers: list[Callable[[DeviceContext, DeviceContext, int, float], None]] = []
 """Called after each copy with its source, its target, its bytes and its `perf_counter` start."""

@@ -10,12 +10,11 @@ import numpy.typing as npt
 
 from storage_core._base import layout
 from storage_core._base.sizes import MIB
-from storage_core._copy import operations, routes, strided_fallbacks
+from storage_core._copy import operations, routes, staging, strided_fallbacks
 from storage_core._copy.strided import copy_strided
-from storage_core._memory import staging
-from storage_core._memory.access import Access, submit
+from storage_core._device.context import DeviceContext
 from storage_core._memory.view import StridedView, packed_view
-from storage_core._runtime.context import DeviceContext
+from storage_core._placement.access import Access, submit
 
 Indices: TypeAlias = npt.NDArray[np.int64]
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import ctypes
 
-from storage_core._memory import staging
-from storage_core._memory.access import FLUSH, QUEUE, WAIT, submit
+from storage_core._copy import staging
+from storage_core._copy.staging import CHUNK_BYTES
+from storage_core._device.context import DeviceContext
 from storage_core._memory.ordering import wait_for
-from storage_core._memory.staging import CHUNK_BYTES
 from storage_core._memory.view import StridedView
-from storage_core._runtime.context import DeviceContext
+from storage_core._placement.access import FLUSH, QUEUE, WAIT, submit
 
 # Flags that say how the host end of a copy is treated. With none, the copy is complete on return.
 NON_BLOCKING = 1  # It may still be running on return, where that is safe.

@@ -16,18 +16,13 @@ from contextlib import suppress
 from storage_core._base.locks import new_lock
 from storage_core._copy import operations, routes
 from storage_core._copy.filling import repeat
-from storage_core._memory.access import Access
-from storage_core._memory.allocation import (
-    Allocation,
-    allocate_pinned,
-    allocate_scratch,
-    announce,
-    residency_lock,
-)
-from storage_core._memory.devices import host_context
+from storage_core._device.context import DeviceContext
+from storage_core._memory.allocation import Allocation, residency_lock
 from storage_core._memory.ordering import wait_for
 from storage_core._memory.view import BYTE, StridedView, flat_view
-from storage_core._runtime.context import DeviceContext
+from storage_core._placement.access import Access
+from storage_core._placement.allocating import allocate_pinned, allocate_scratch, announce
+from storage_core._placement.devices import host_context
 from storage_core.errors import BorrowError, OutOfMemoryError
 
 # How long an allocation waits for other threads to finish with memory that it could then spill.

@@ -2,9 +2,9 @@
 
 cimport cython
 from storage_core._base.layout cimport simplify_pair
-from storage_core._memory.access cimport submit
+from storage_core._placement.access cimport submit
 from storage_core._memory.view cimport StridedView, packed_view
-from storage_core._runtime.context cimport DeviceContext
+from storage_core._device.context cimport DeviceContext
 
 @cython.locals(to=DeviceContext, origin=DeviceContext)
 cpdef copy_strided(StridedView target, StridedView source, int flags)

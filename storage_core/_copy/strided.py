@@ -11,13 +11,12 @@ from contextlib import ExitStack
 from storage_core._base import layout
 from storage_core._base.dtypes import DType
 from storage_core._base.layout import simplify_pair
-from storage_core._copy import routes, strided_fallbacks
+from storage_core._copy import routes, staging, strided_fallbacks
 from storage_core._copy.conversion import convert
-from storage_core._memory import staging
-from storage_core._memory.access import submit
-from storage_core._memory.devices import host_context
+from storage_core._device.context import DeviceContext
 from storage_core._memory.view import StridedView, packed_view
-from storage_core._runtime.context import DeviceContext
+from storage_core._placement.access import submit
+from storage_core._placement.devices import host_context
 
 _PIECE_BYTES = 2 * staging.CHUNK_BYTES
 # Pieces that the host packs are larger, since each piece of a transpose costs a read for each row.

@@ -10,11 +10,10 @@ from numpy.lib.stride_tricks import as_strided
 
 from storage_core._base import layout
 from storage_core._base.dtypes import DType, NDArray
-from storage_core._copy import routes
-from storage_core._memory import staging
-from storage_core._memory.access import WAIT, submit
-from storage_core._memory.devices import host_context
+from storage_core._copy import routes, staging
 from storage_core._memory.view import StridedView, strided_view
+from storage_core._placement.access import WAIT, submit
+from storage_core._placement.devices import host_context
 
 _LARGEST_READ = 2 * staging.CHUNK_BYTES
 # A gap between elements is downloaded with them if it is smaller than this, to save a read.

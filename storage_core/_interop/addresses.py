@@ -7,13 +7,13 @@ from typing import Any, TypeVar, cast
 
 from storage_core._base.sizes import as_integer
 from storage_core._copy.spilling import residency_of
+from storage_core._device.context import DeviceContext
+from storage_core._device.registry import contexts_of
+from storage_core._device.streams import StreamState
 from storage_core._interop import capsules, export_index
 from storage_core._memory import ordering
-from storage_core._memory.devices import get_context, host_context, open_contexts
 from storage_core._memory.view import StridedView
-from storage_core._runtime.context import DeviceContext
-from storage_core._runtime.registry import contexts_of
-from storage_core._runtime.streams import StreamState
+from storage_core._placement.devices import get_context, host_context, open_contexts
 from storage_core.backend import CurrentDevice, HostWait, StreamObjects
 from storage_core.errors import CopyRequiredError, DeviceUnavailableError
 

@@ -11,8 +11,8 @@ from storage_core._base.indexing import as_axes
 from storage_core._base.sizes import as_size
 from storage_core._interop import addresses
 from storage_core._interop.external import External, Imported, wrap_external
-from storage_core._memory.devices import get_context
 from storage_core._memory.view import StridedView
+from storage_core._placement.devices import get_context
 from storage_core.errors import CopyRequiredError, InvalidArgumentError
 
 

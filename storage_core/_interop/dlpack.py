@@ -7,13 +7,13 @@ from typing import Any
 
 from storage_core._base import dtypes, layout
 from storage_core._copy.operations import duplicate
+from storage_core._device.context import DeviceContext
+from storage_core._device.streams import StreamState
 from storage_core._interop import addresses, arrays, capsules, export_index, torch_tensors
 from storage_core._interop.external import External, Imported, wrap_external
 from storage_core._memory import ordering
-from storage_core._memory.devices import host_context
 from storage_core._memory.view import StridedView
-from storage_core._runtime.context import DeviceContext
-from storage_core._runtime.streams import StreamState
+from storage_core._placement.devices import host_context
 from storage_core.errors import (
     CopyRequiredError,
     DeviceUnavailableError,

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from storage_core._base.locks import new_lock
+from storage_core._device.context import DeviceContext
 from storage_core._memory.allocation import Allocation
 from storage_core._memory.view import StridedView
-from storage_core._runtime.context import DeviceContext
 
 _OWNERS_OF_MEMORY = (bytes, bytearray, array.array, mmap.mmap)
 

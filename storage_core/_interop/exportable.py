@@ -13,9 +13,9 @@ from storage_core._copy.operations import copy as copy_elements
 from storage_core._interop import addresses, cuda_array, dlpack
 from storage_core._interop.arrays import to_array
 from storage_core._interop.external import new_array, wrap_array
-from storage_core._memory.access import while_reading
-from storage_core._memory.devices import host_context
 from storage_core._memory.view import StridedView
+from storage_core._placement.access import while_reading
+from storage_core._placement.devices import host_context
 from storage_core.errors import CopyRequiredError, DTypeMismatchError
 
 _WANTS_FORMAT = 4  # PyBUF_FORMAT

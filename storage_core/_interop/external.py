@@ -16,12 +16,12 @@ from storage_core._base import dtypes, layout
 from storage_core._base.dtypes import DType, NDArray, known_dtype
 from storage_core._base.layout import Axes
 from storage_core._base.sizes import format_bytes
+from storage_core._device.context import DeviceContext
 from storage_core._interop import export_index
 from storage_core._interop.arrays import ArrayInterface
 from storage_core._memory.allocation import address_of, adopt
-from storage_core._memory.devices import host_context
 from storage_core._memory.view import StridedView, packed_view, strided_view
-from storage_core._runtime.context import DeviceContext
+from storage_core._placement.devices import host_context
 from storage_core.errors import (
     BackendError,
     InvalidArgumentError,

@@ -8,8 +8,8 @@ import numpy as np
 
 from storage_core._base.dtypes import NDArray
 from storage_core._memory import ordering
-from storage_core._memory.access import Access
 from storage_core._memory.view import StridedView
+from storage_core._placement.access import Access
 
 # An event that is recorded only now needs a moment to finish, even on an idle stream.
 _NEW_EVENT_SECONDS = 0.02

@@ -10,8 +10,8 @@ from storage_core._base.layout import Axes
 from storage_core._base.sizes import MIB
 from storage_core._interop.arrays import to_array
 from storage_core._interop.exportable import to_numpy
-from storage_core._memory.access import while_reading
 from storage_core._memory.view import StridedView
+from storage_core._placement.access import while_reading
 
 # Bounds the host copy of elements that are strided or on a device.
 _PIECE_BYTES = 16 * MIB

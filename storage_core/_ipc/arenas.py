@@ -23,8 +23,8 @@ from storage_core._base.locks import new_lock
 from storage_core._base.sizes import MIB, aligned, format_bytes
 from storage_core._interop.external import External, wrap_external
 from storage_core._memory.allocation import Allocation
-from storage_core._memory.devices import host_context
 from storage_core._memory.view import BYTE
+from storage_core._placement.devices import host_context
 from storage_core.errors import BackendError, DeviceUnavailableError, OutOfMemoryError
 
 # Pages that were never reserved cost nothing.

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Collection, Hashable, Mapping
 from typing import Any, TypeVar, overload
 
-from storage_core._array import BaseArray
+from storage_core._api.array import BaseArray
 from storage_core._base.sizes import aligned
 from storage_core._copy.operations import copy
 from storage_core._ipc import arenas, references
-from storage_core._memory.allocation import Allocation, allocate
-from storage_core._memory.devices import host_context
+from storage_core._memory.allocation import Allocation
 from storage_core._memory.view import StridedView, packed_view
+from storage_core._placement.allocating import allocate
+from storage_core._placement.devices import host_context
 from storage_core.errors import InvalidArgumentError
 
 Key = TypeVar("Key")

@@ -8,7 +8,7 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from storage_core._array import BaseArray
+from storage_core._api.array import BaseArray
 from storage_core._interop.serial import stored_form
 
 

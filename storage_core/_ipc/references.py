@@ -13,12 +13,12 @@ from multiprocessing import context, reduction
 from typing import Any, NoReturn
 
 from storage_core import pickles
+from storage_core._api.storage import Storage, storage_of
+from storage_core._api.tensor import Tensor
 from storage_core._base import dtypes
 from storage_core._ipc import arenas, fd_passing
 from storage_core._ipc.arenas import Arena
 from storage_core._memory.view import flat_view
-from storage_core._storage import Storage, storage_of
-from storage_core._tensor import Tensor
 from storage_core.errors import BackendError, DeviceUnavailableError, StorageError
 
 # A reducer is not told the protocol, and what it returns for this one suits them all.

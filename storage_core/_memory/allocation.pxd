@@ -3,7 +3,7 @@
 cimport cython
 from storage_core._memory.block cimport Block
 from storage_core._memory.pool cimport Pool
-from storage_core._runtime.context cimport DeviceContext
+from storage_core._device.context cimport DeviceContext
 
 @cython.final
 cdef class _Finalizer:
@@ -21,16 +21,11 @@ cdef class Allocation:
 
 cpdef hide_from_collector(value)
 
-@cython.locals(allocation=Allocation, live=dict)
-cpdef Allocation allocate(DeviceContext context, nbytes)
-
-cpdef Allocation allocate_scratch(DeviceContext context, nbytes)
-
 @cython.locals(allocation=Allocation, block=Block)
 cpdef Allocation adopt(DeviceContext context, buffer, nbytes, owner)
 
 @cython.locals(allocation=Allocation, finalizer=_Finalizer)
-cdef Allocation _from_pool(DeviceContext context, Pool pool, nbytes)
+cpdef Allocation from_pool(DeviceContext context, Pool pool, nbytes)
 
 @cython.locals(allocation=Allocation)
 cdef Allocation _allocation_of(DeviceContext context, Block block)

@@ -7,23 +7,18 @@ from __future__ import annotations
 
 import ctypes
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
-from weakref import ref
 
 import numpy as np
 
 from storage_core._base import cython
 from storage_core._base.dtypes import NDArray
 from storage_core._base.locks import new_lock
+from storage_core._device.context import DeviceContext
+from storage_core._device.meta import MetaHandle
 from storage_core._memory.block import Block
-from storage_core._memory.devices import host_context
 from storage_core._memory.pool import Pool
-from storage_core._runtime.context import DeviceContext
-from storage_core._runtime.meta import MetaHandle
-
-watchers: list[Callable[[Allocation], None]] = []
-"""Called with each new allocation from a pool."""
 
 residency_lock = new_lock()
 """Held to give an allocation its `residency`, or to rely on its having none."""
@@ -178,40 +173,6 @@ def address_of(array: NDArray) -> int:
     return address
 
 
-def allocate(context: DeviceContext, nbytes: int) -> Allocation:
-    """Allocate memory for a user, which a limit may spill while no guard is on it."""
-    allocation = allocate_scratch(context, nbytes)
-    live = context.allocations
-    if live is not None:
-        if context.spiller is not None and context.pool.spill is not None:
-            context.spiller.track_new(allocation)
-        live[ref(allocation, live.pop)] = None
-    if watchers and nbytes:
-        announce(allocation)
-    return allocation
-
-
-def allocate_scratch(context: DeviceContext, nbytes: int) -> Allocation:
-    """Allocate memory that is never spilled, so that it can be used without a guard."""
-    if not nbytes:
-        return _allocation_of(context, Block(_NO_MEMORY, 0, None, False))
-    if context.events_with_memory:
-        context.release_finished(False)
-    return _from_pool(context, context.pool, nbytes)
-
-
-def allocate_pinned(context: DeviceContext, nbytes: int) -> Allocation:
-    """Allocate host memory, page-locked if the device of `context` can do that."""
-    if context.pinned_pool is not None and nbytes:
-        allocation = _from_pool(host_context(), context.pinned_pool, nbytes)
-        announce(allocation)
-        return allocation
-    allocation = allocate(host_context(), nbytes)
-    if context.pinned_pool is not None:
-        allocation.block.pin_for(context)
-    return allocation
-
-
 def adopt(context: DeviceContext, buffer: object, nbytes: int, owner: object) -> Allocation:
     """Wrap memory that `owner` keeps alive. Only `_interop.external`, which checks it, may."""
     if not nbytes:
@@ -226,12 +187,11 @@ def adopt(context: DeviceContext, buffer: object, nbytes: int, owner: object) ->
     return allocation
 
 
-def announce(allocation: Allocation) -> None:
-    for watcher in tuple(watchers):
-        watcher(allocation)
+def without_memory(context: DeviceContext) -> Allocation:
+    return _allocation_of(context, Block(_NO_MEMORY, 0, None, False))
 
 
-def _from_pool(context: DeviceContext, pool: Pool, nbytes: int) -> Allocation:
+def from_pool(context: DeviceContext, pool: Pool, nbytes: int) -> Allocation:
     finalizer = _Finalizer()
     finalizer.block = None
     finalizer.returned = pool.returned

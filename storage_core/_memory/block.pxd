@@ -1,8 +1,8 @@
 # The C types of block.py, for the compiled core.
 
 cimport cython
-from storage_core._runtime.context cimport DeviceContext
-from storage_core._runtime.streams cimport StreamState
+from storage_core._device.context cimport DeviceContext
+from storage_core._device.streams cimport StreamState
 
 cdef extern from *:
     ctypedef bint flag "char"  # A bool in one byte.

@@ -9,8 +9,8 @@ from __future__ import annotations
 from typing import Any, TypeAlias
 
 from storage_core._base import cython
-from storage_core._runtime.context import DeviceContext
-from storage_core._runtime.streams import StreamEvent, StreamState
+from storage_core._device.context import DeviceContext
+from storage_core._device.streams import StreamEvent, StreamState
 from storage_core.backend import StorageHandle
 
 PendingAccess: TypeAlias = tuple[int, int, bool, StreamState]

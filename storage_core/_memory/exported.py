@@ -10,9 +10,9 @@ from collections import Counter
 from collections.abc import Callable
 
 from storage_core._base.sizes import MIB
+from storage_core._device.context import DeviceContext
+from storage_core._device.streams import StreamEvent
 from storage_core._memory.block import Block
-from storage_core._runtime.context import DeviceContext
-from storage_core._runtime.streams import StreamEvent
 
 # How many blocks of one size wait together, and how much cache they may take for it.
 _PER_WAIT = 12

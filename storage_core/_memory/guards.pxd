@@ -4,7 +4,7 @@ cimport cython
 from storage_core._base.locks cimport Lock
 from storage_core._memory.allocation cimport Allocation
 from storage_core._memory.view cimport StridedView
-from storage_core._runtime.streams cimport StreamState
+from storage_core._device.streams cimport StreamState
 
 cdef class GuardSet:
     cdef public tuple reads, writes, views

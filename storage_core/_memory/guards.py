@@ -16,9 +16,9 @@ from queue import Empty, SimpleQueue
 
 from storage_core._base import fork
 from storage_core._base.locks import new_lock
+from storage_core._device.streams import StreamState
 from storage_core._memory.allocation import Allocation
 from storage_core._memory.view import StridedView, ranges_overlap
-from storage_core._runtime.streams import StreamState
 from storage_core.errors import BorrowError
 
 # How long a reader lets a waiting writer go first. Without this, readers could starve the writer,

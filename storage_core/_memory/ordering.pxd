@@ -6,7 +6,7 @@ from storage_core._memory.allocation cimport Allocation
 from storage_core._memory.block cimport Block
 from storage_core._memory.guards cimport GuardSet
 from storage_core._memory.view cimport StridedView
-from storage_core._runtime.streams cimport StreamEvent, StreamState
+from storage_core._device.streams cimport StreamEvent, StreamState
 
 @cython.locals(allocation=Allocation, block=Block)
 cpdef wait_for(StreamState stream, StridedView view, bint write, bint replace)

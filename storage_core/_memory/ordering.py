@@ -6,11 +6,11 @@ conflict with it, unless they are on its own stream, which runs in order anyway.
 
 from __future__ import annotations
 
+from storage_core._device.streams import StreamEvent, StreamState
+from storage_core._device.streams import lock as _lock
 from storage_core._memory.block import Block, PendingAccess
 from storage_core._memory.guards import GuardSet
 from storage_core._memory.view import StridedView, ranges_overlap
-from storage_core._runtime.streams import StreamEvent, StreamState
-from storage_core._runtime.streams import lock as _lock
 from storage_core.errors import BackendError, OutOfMemoryError
 
 # A block's notes are pruned once it has this many. Beyond the second number they are merged,

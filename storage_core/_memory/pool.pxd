@@ -3,7 +3,7 @@
 cimport cython
 from storage_core._base.locks cimport Lock
 from storage_core._memory.block cimport Block
-from storage_core._runtime.context cimport DeviceContext
+from storage_core._device.context cimport DeviceContext
 
 @cython.final
 cdef class Pool:

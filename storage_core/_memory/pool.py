@@ -16,11 +16,11 @@ from operator import attrgetter
 
 from storage_core._base.locks import new_lock
 from storage_core._base.sizes import MIB, format_bytes
+from storage_core._device.context import DeviceContext
+from storage_core._device.streams import StreamState
 from storage_core._memory.block import Block
 from storage_core._memory.exported import ExportedBlocks
 from storage_core._memory.garbage import collect_garbage
-from storage_core._runtime.context import DeviceContext
-from storage_core._runtime.streams import StreamState
 from storage_core.backend import DeviceInfo
 from storage_core.errors import OutOfMemoryError
 

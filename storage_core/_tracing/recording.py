@@ -9,8 +9,9 @@ import time
 from typing import Self
 
 from storage_core._copy import operations
-from storage_core._memory import allocation
-from storage_core._runtime.context import DeviceContext
+from storage_core._device.context import DeviceContext
+from storage_core._memory.allocation import Allocation
+from storage_core._placement import allocating
 from storage_core._tracing.records import Lifetime, Transfer, calling_site
 from storage_core._tracing.report import describe
 from storage_core._tracing.timeline import events
@@ -30,12 +31,12 @@ class Trace:
         if self._began is not None:
             raise InvalidArgumentError("A trace records one `with` block. Call trace() again.")
         self._began = time.perf_counter()
-        allocation.watchers.append(self._note_allocation)
+        allocating.watchers.append(self._note_allocation)
         operations.watchers.append(self._note_transfer)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        allocation.watchers.remove(self._note_allocation)
+        allocating.watchers.remove(self._note_allocation)
         operations.watchers.remove(self._note_transfer)
         self._ended = self._settle()
 
@@ -66,7 +67,7 @@ class Trace:
             lifetime.allocation()
         return time.perf_counter()
 
-    def _note_allocation(self, new: allocation.Allocation) -> None:
+    def _note_allocation(self, new: Allocation) -> None:
         self._lifetimes.append(Lifetime(new))
 
     def _note_transfer(

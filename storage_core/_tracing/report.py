@@ -8,10 +8,10 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 
+from storage_core._api.storage import Storage
+from storage_core._api.tensor import Tensor
 from storage_core._base.sizes import format_bytes
 from storage_core._memory.allocation import Allocation
-from storage_core._storage import Storage
-from storage_core._tensor import Tensor
 from storage_core._tracing.records import Lifetime, Site
 
 # Views are small if together they show at most this share of an allocation of at least this size.

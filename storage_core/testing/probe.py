@@ -8,7 +8,7 @@ from typing import Any
 import pytest
 
 from storage_core._base.device import Device
-from storage_core._runtime.registry import open_device
+from storage_core._device.registry import open_device
 from storage_core.backend import StorageHandle, Stream, Streams
 from storage_core.testing.samples import Array, noise
 

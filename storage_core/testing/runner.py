@@ -13,8 +13,8 @@ from unittest import mock
 import pytest
 
 from storage_core._base.device import Device
-from storage_core._runtime.protocol import CAPABILITIES
-from storage_core._runtime.registry import open_device
+from storage_core._device.protocol import CAPABILITIES
+from storage_core._device.registry import open_device
 from storage_core.errors import InvalidArgumentError
 from storage_core.testing.protocol.required import RequiredTests
 from storage_core.testing.watchdog import Watchdog

@@ -5,7 +5,7 @@ import pytest
 
 import storage_core as sc
 from storage_core._base.sizes import format_bytes, parse_bytes
-from storage_core._runtime.registry import open_device
+from storage_core._device.registry import open_device
 from tests.support.parts import need_device
 
 

@@ -1,13 +1,13 @@
 """Each race of the engine's benchmark runs, and its two sides give the same result."""
 
-from tests.benchmarks.harness import Job, Report
+from benchmarks.harness import Job, Report
 from tests.support.parts import need_kernels, need_module
 
 need_module("torch")
 need_module("pyopencl")
 need_module("tokenizers")
 
-from tests.benchmarks import engine  # noqa: E402
+from benchmarks import engine  # noqa: E402
 
 
 class Untimed(Report):

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from tests.benchmarks.harness import Job, Report, Timing, measure
+from benchmarks.harness import Job, Report, Timing, measure
 
 
 def test_timing_is_the_median_and_ignores_one_outlier():

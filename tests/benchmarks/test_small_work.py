@@ -7,7 +7,7 @@ from tests.support.parts import need_module
 need_module("torch")
 need_module("pyopencl")
 
-from tests.benchmarks import allocations, calls  # noqa: E402
+from benchmarks import allocations, calls  # noqa: E402
 
 
 def test_each_call_gives_the_same_result_as_its_peer():

@@ -12,8 +12,8 @@ import pytest
 
 import storage_core as sc
 from storage_core import _cli as cli
-from storage_core._io import reading
-from tests.io.writers import write_gguf
+from storage_core._checkpoint import reading
+from tests.checkpoint.writers import write_gguf
 from tests.support.parts import MINILM, need_checkpoint, need_device, need_module
 
 

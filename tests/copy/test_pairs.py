@@ -7,7 +7,7 @@ import pytest
 
 import storage_core as sc
 from storage_core import backend
-from storage_core._memory.staging import CHUNK_BYTES
+from storage_core._copy.staging import CHUNK_BYTES
 from storage_core.testing.samples import noise
 from tests.support import plugins
 from tests.support.parts import need_device

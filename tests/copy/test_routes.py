@@ -7,7 +7,7 @@ import pytest
 
 import storage_core as sc
 from storage_core import backend
-from storage_core._memory.staging import CHUNK_BYTES, MOST_CHUNKS
+from storage_core._copy.staging import CHUNK_BYTES, MOST_CHUNKS
 from storage_core.testing.samples import noise
 from tests.support.spy import EVERYTHING, FAST_PATHS, Spy
 

@@ -77,7 +77,7 @@ def test_the_core_never_imports_dask_and_tokens_are_the_same_in_another_process(
     program = """
         import pickle, sys
         import storage_core as sc
-        assert not {"storage_core._io", "storage_core._ipc"} & set(sys.modules)
+        assert not {"storage_core._checkpoint", "storage_core._ipc"} & set(sys.modules)
         values = [sc.to_shared(sc.astensor([[1.5, 2]])), sc.Device("xpu")]
         pickle.dumps(values)
         values[0].__dask_tokenize__()

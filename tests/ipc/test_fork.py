@@ -296,11 +296,11 @@ def test_a_fork_waits_for_a_plugin_that_another_thread_is_importing(tmp_path):
         "import time, __main__\n"
         "__main__.importing.set()\n"
         "time.sleep(0.5)\n"
-        "from storage_core._runtime.plain import PlainBackend as Backend\n"
+        "from storage_core._device.plain import PlainBackend as Backend\n"
     )
     run(
         """
-        from storage_core._runtime import plugins
+        from storage_core._device import plugins
         plugins.choose = lambda kind, claims: claims[kind][0]
         importing = threading.Event()
         threading.Thread(target=sc.zeros, args=[1]).start()

@@ -7,7 +7,7 @@ import pytest
 
 import storage_core as sc
 from storage_core._memory import guards
-from storage_core._memory.devices import get_context
+from storage_core._placement.devices import get_context
 from storage_core.testing.threads import together
 from tests.support.processes import run_python
 from tests.support.spy import EVERYTHING, Spy

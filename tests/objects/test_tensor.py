@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import storage_core as sc
-from storage_core._memory.devices import get_context
+from storage_core._placement.devices import get_context
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from hypothesis.extra import numpy as arrays
 
 import storage_core as sc
 from storage_core import backend
-from storage_core._runtime.plain import PlainBackend
+from storage_core._device.plain import PlainBackend
 from storage_core.testing.samples import noise
 from tests.support import plugins
 from tests.support.parts import need_device

@@ -29,7 +29,7 @@ def test_an_edited_source_is_used_in_place_of_its_compiled_module(tmp_path, name
     program = f"""
         import sys
         sys.path.insert(0, {str(tmp_path)!r})
-        from storage_core import _storage
+        from storage_core._api import storage as _storage
         from storage_core._base import build
         print(build.DESCRIPTION, _storage.__file__.endswith(".py"))
     """

@@ -1,6 +1,6 @@
 """Away from Linux, shared memory says that it is missing, and objects still travel by value."""
 
-from tests.io.test_without_posix import LIKE_WINDOWS
+from tests.checkpoint.test_without_posix import LIKE_WINDOWS
 from tests.support.processes import run_python
 
 

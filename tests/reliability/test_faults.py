@@ -7,10 +7,10 @@ import pytest
 
 import storage_core as sc
 from storage_core import backend
-from storage_core._memory import staging
-from storage_core._memory.devices import get_context
+from storage_core._copy import staging
+from storage_core._copy.staging import CHUNK_BYTES
 from storage_core._memory.garbage import collect_garbage
-from storage_core._memory.staging import CHUNK_BYTES
+from storage_core._placement.devices import get_context
 from tests.memory.holders import require_unguarded
 from tests.support.spy import EVERYTHING, Spy
 

@@ -35,7 +35,7 @@ def need_device(device):
 def need_kernels(device):
     """Return `device`, which must be able to build its kernels."""
     from storage_core import Device
-    from storage_core._runtime.registry import open_device
+    from storage_core._device.registry import open_device
     from storage_core.backend import Compiler
 
     compiler = open_device(Device(need_device(device))).capabilities[Compiler]

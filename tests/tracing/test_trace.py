@@ -10,7 +10,7 @@ import pytest
 
 import storage_core as sc
 from storage_core._copy import operations
-from storage_core._memory import allocation
+from storage_core._placement import allocating
 from tests.support.parts import need_device
 
 MIB = 2**20
@@ -163,7 +163,7 @@ def test_the_timeline_has_each_devices_memory_and_the_transfers(tmp_path):
 def test_nothing_watches_after_a_block_that_raised():
     with pytest.raises(KeyError), sc.trace():
         raise KeyError
-    assert allocation.watchers == operations.watchers == []
+    assert allocating.watchers == operations.watchers == []
 
 
 def test_a_trace_records_exactly_one_block():

@@ -16,9 +16,9 @@ import numpy as np
 import pytest
 
 import storage_core as sc
+from storage_core._copy.staging import CHUNK_BYTES, MOST_CHUNKS
+from storage_core._device.plain import PlainBackend
 from storage_core._interop import capsules
-from storage_core._memory.staging import CHUNK_BYTES, MOST_CHUNKS
-from storage_core._runtime.plain import PlainBackend
 from tests.backends.cuda import foreign
 from tests.support import plugins
 from tests.support.cuda_simulator import ON_GPU, need_simulator

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.benchmarks.harness import Report
+from benchmarks.harness import Report
 from tests.support.parts import need_module
 
 
@@ -12,7 +12,7 @@ from tests.support.parts import need_module
 def test_rehearsal_runs_every_race_and_reports_no_time_and_no_verdict(capsys):
     need_module("safetensors.torch")
     report = Report()
-    need_module("tests.benchmarks.cuda").run(report)
+    need_module("benchmarks.cuda").run(report)
     output = capsys.readouterr().out
     assert "no GPU" in output
     assert "generated file" in output

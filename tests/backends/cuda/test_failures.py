@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import storage_core as sc
-from storage_core._memory.staging import MOST_CHUNKS
+from storage_core._copy.staging import MOST_CHUNKS
 from tests.backends.cuda import foreign
 from tests.support.cuda_simulator.errors import OUT_OF_MEMORY, UNKNOWN
 

@@ -13,15 +13,15 @@ from tests.backends.cuda.scenarios import SCENARIOS
 from tests.support.cuda_simulator import Violation
 
 MODULES = [
-    "storage_core._streams",
-    "storage_core._runtime.streams",
+    "storage_core._api.streams",
+    "storage_core._device.streams",
     "storage_core._interop.addresses",
     "storage_core._interop.arrays",
-    "storage_core._memory.access",
+    "storage_core._placement.access",
     "storage_core._memory.exported",
     "storage_core._memory.ordering",
     "storage_core._memory.pool",
-    "storage_core._memory.staging",
+    "storage_core._copy.staging",
     "storage_core._copy.routes",
     "storage_core._copy.spilling",
     "storage_core_gpu.runtime.streams",

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import storage_core as sc
-from storage_core._runtime.registry import open_device
+from storage_core._device.registry import open_device
 from tests.backends.sycl.busy import is_idle, pending
 
 pytestmark = [pytest.mark.sycl, pytest.mark.usefixtures("dpctl")]

@@ -3,7 +3,7 @@
 import pytest
 
 import storage_core as sc
-from storage_core._runtime.plugins import choose
+from storage_core._device.plugins import choose
 from tests.support.parts import need_module
 from tests.support.processes import run_python
 

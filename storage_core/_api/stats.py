@@ -1,0 +1,102 @@
+"""How much memory each device uses, and the controls on it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from storage_core._base.device import DeviceLike
+from storage_core._base.sizes import parse_bytes
+from storage_core._copy.spilling import spiller_of
+from storage_core._memory.pool import UNLIMITED
+from storage_core._placement import devices
+from storage_core._placement.devices import get_context, open_contexts
+
+
+@dataclass(frozen=True)
+class MemoryStats:
+    """One device's figures at one moment. Imported, mapped and shared memory is not counted.
+
+    Attributes:
+        allocated_bytes: Live blocks, each rounded up to its size class.
+        cached_bytes: Dropped blocks that are kept for reuse, or still await their stream.
+        reserved_bytes: The sum of those two, which `set_limit` bounds.
+        peak_bytes: The most `allocated_bytes` since the start or since `reset_peak`.
+        hits: Allocations served from the cache.
+        misses: Allocations served by the backend.
+        uploaded_bytes: Bytes copied from the host to this device.
+        downloaded_bytes: Bytes copied from this device to the host.
+        pinned_bytes: Host memory locked for this device, live or cached. Not counted under cpu.
+        spilled_bytes: The allocations that are away on the host, rounded like `allocated_bytes`,
+            which leaves them out.
+    """
+
+    allocated_bytes: int
+    cached_bytes: int
+    reserved_bytes: int
+    peak_bytes: int
+    hits: int
+    misses: int
+    uploaded_bytes: int
+    downloaded_bytes: int
+    pinned_bytes: int
+    spilled_bytes: int = 0
+
+
+def memory_stats(device: DeviceLike) -> MemoryStats:
+    """Return a device's figures. Those of `meta` are what a real device would have used."""
+    context = get_context(device)
+    devices.collect(context)
+    pool, pinned = context.pool, context.pinned_pool
+    spilled = 0 if context.spiller is None else context.spiller.spilled_bytes()
+    with pool.lock:
+        return MemoryStats(
+            allocated_bytes=pool.allocated,
+            cached_bytes=pool.cached,
+            reserved_bytes=pool.allocated + pool.cached,
+            peak_bytes=max(pool.peak, pool.allocated),
+            hits=pool.hits,
+            misses=pool.misses,
+            uploaded_bytes=context.uploaded,
+            downloaded_bytes=context.downloaded,
+            pinned_bytes=0 if pinned is None else pinned.allocated + pinned.cached,
+            spilled_bytes=spilled,
+        )
+
+
+def reset_peak(device: DeviceLike) -> None:
+    """Restart `peak_bytes` from what is allocated now. The cache shrinks to that peak too."""
+    pool = get_context(device).pool
+    pool.collect()
+    with pool.lock:
+        pool.peak = pool.allocated
+    pool.collect()
+
+
+def empty_cache(device: DeviceLike | None = None) -> None:
+    """Give the cached blocks of a device, or of every device in use, back to its driver.
+
+    This waits for the work that is still pending on them.
+    """
+    for context in open_contexts() if device is None else [get_context(device)]:
+        devices.empty_cache(context)
+
+
+def set_limit(device: DeviceLike, limit: int | str | None, *, spill: bool = False) -> None:
+    """Bound `reserved_bytes`: a number of bytes, a string such as "2GiB" or "500 MB", or None.
+
+    Without `spill`, live storages stay where they are, so a limit below them only refuses new
+    allocations. With it, idle ones move to the host: at once, down to the limit, and later whenever
+    an allocation meets the limit or a full device. Each call sets `spill` anew.
+    """
+    nbytes = UNLIMITED if limit is None else min(parse_bytes(limit, "The limit"), UNLIMITED)
+    context = get_context(device)
+    pool = context.pool
+    pool.spill = (
+        spiller_of(context).make_room if spill and context.allocations is not None else None
+    )
+    pool.limit = nbytes
+    while pool.spill is not None and pool.in_use() > nbytes and pool.spill(pool.in_use() - nbytes):
+        pass
+    pool.collect()
+    if pool.allocated + pool.cached > nbytes:
+        pool.empty()

@@ -1,0 +1,12 @@
+"""Checkpoints, to and from any device.
+
+A load is one pipeline. `sources` give byte ranges, and `formats` turn a header into checked
+descriptions of tensors. `choosing` and `shards` find the files. `selecting` and `targets` apply the
+caller's arguments, `loading` allocates, and `reading` moves the bytes in the chunks of `chunks`.
+`saving` writes safetensors through `atomic`.
+"""
+
+from storage_core._checkpoint.checkpoint import Checkpoint, TensorInfo, load
+from storage_core._checkpoint.saving import save
+
+__all__ = ["Checkpoint", "TensorInfo", "load", "save"]

@@ -1,0 +1,122 @@
+"""Which of a folder's files is the checkpoint, going by their names alone."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+from storage_core._checkpoint.text import quoted
+from storage_core.errors import FileFormatError
+
+# The formats in the order of search, each with its suffixes.
+_SUFFIXES = ("safetensors", "bin|pt|pth", "gguf")
+# Where several checkpoints share a folder, one of these is meant.
+_USUAL = ("model", "pytorch_model", "diffusion_pytorch_model")
+# What a training run leaves beside the weights.
+_NOT_WEIGHTS = re.compile(
+    r"(training_args|optimizer|scheduler|scaler|rng_state)(_\d+)?\.(bin|pth?)"
+)
+_SHARD_NUMBER = re.compile(r"-(\d+)-of-(\d+)(?=\.|$)")
+_PLAIN_MODEL = "model.safetensors"
+
+
+class Choice(NamedTuple):
+    """A file, and one that the user may have meant if the first is an index that lacks it."""
+
+    name: str
+    rival: str | None = None
+
+
+class _Candidate(NamedTuple):
+    """A file whose `label`, such as "model.fp16", lacks the suffixes and the shard's number."""
+
+    name: str
+    label: str
+    is_index: bool
+    shard: int | None
+
+
+def choose(names: list[str], variant: str | None) -> Choice:
+    names = sorted(name for name in names if not name.startswith("."))
+    if variant is None and (choice := _plain_safetensors(names)):
+        return choice
+    others: list[str] = []
+    for suffixes in _SUFFIXES:
+        found = [c for name in names if (c := _candidate(name, suffixes))]
+        wanted = [c for c in found if variant is None or _has_variant(c, variant)]
+        if wanted:
+            return _best(wanted, variant)
+        others += [c.name for c in found]
+    if others:
+        raise FileFormatError(
+            f"the folder has no variant {quoted(variant)}, only {quoted(others)}."
+        )
+    raise FileFormatError(
+        f"the folder holds no safetensors, torch or GGUF checkpoint, only {quoted(names)}."
+    )
+
+
+def is_variant(name: str, variant: str) -> bool:
+    found = [_candidate(name, suffixes) for suffixes in _SUFFIXES]
+    return any(candidate and _has_variant(candidate, variant) for candidate in found)
+
+
+def _plain_safetensors(names: list[str]) -> Choice | None:
+    """Choose the only index or else the only file. Of several, `model` is the one."""
+    rival = _PLAIN_MODEL if _PLAIN_MODEL in names else None
+    for suffix in (".safetensors.index.json", ".safetensors"):
+        found = [name for name in names if name.lower().endswith(suffix)]
+        found = [name for name in found if name.lower() == f"model{suffix}"] or found
+        if found:
+            candidate = _candidate(found[0], _SUFFIXES[0])
+            if len(found) > 1 or candidate is None or candidate.shard is not None:
+                return None
+            is_variant_of_rival = rival and candidate.label.startswith("model.")
+            return None if is_variant_of_rival else Choice(found[0], rival)
+    return None
+
+
+def _candidate(name: str, suffixes: str) -> _Candidate | None:
+    # The variant of an index stands before its suffix, after it, or after "index".
+    index = r"(?P<early>\.[^.]+)?(?P<index>\.index)(?P<late>\.[^.]+)?\.json"
+    parts = re.fullmatch(rf"(?P<stem>.+)\.(?:{suffixes})(?:{index})?", name.lower(), re.DOTALL)
+    if parts is None or _NOT_WEIGHTS.fullmatch(name):
+        return None
+    label = parts["stem"] + (parts["early"] or parts["late"] or "")
+    number = None if parts["index"] else _SHARD_NUMBER.search(label)
+    shard = int(number[1]) if number and int(number[2]) != 1 else None
+    return _Candidate(name, _SHARD_NUMBER.sub("", label), bool(parts["index"]), shard)
+
+
+def _has_variant(candidate: _Candidate, variant: str) -> bool:
+    # GGUF files are named like model-Q4_K_M.gguf as often as model.Q4_K_M.gguf.
+    marks = ".-" if candidate.name.lower().endswith(".gguf") else "."
+    return any(candidate.label.endswith(mark + variant.lower()) for mark in marks)
+
+
+def _best(found: list[_Candidate], variant: str | None) -> Choice:
+    labels = {candidate.label for candidate in found}
+    if variant is None:
+        labels -= {label for label in labels if label.rpartition(".")[0] in labels}
+    for usual in _USUAL:
+        if preferred := {label for label in labels if label.partition(".")[0] == usual}:
+            labels = preferred
+            break
+    found = [candidate for candidate in found if candidate.label in labels]
+    indexes = [candidate.name for candidate in found if candidate.is_index]
+    whole = [c.name for c in found if not c.is_index and c.shard is None]
+    # GGUF's splits need no index: the first leads to the others.
+    splits = [c.name for c in found if c.shard is not None and c.name.lower().endswith(".gguf")]
+    best = indexes or whole or splits[:1]
+    if not best:
+        raise FileFormatError(
+            f"the folder holds the shards {quoted([c.name for c in found])}, but their index is "
+            "missing. Download it, or name one shard to load that alone."
+        )
+    if len(labels) > 1 or len(best) > 1:
+        listed = [c.name for c in found if c.shard in (None, 1)]
+        raise FileFormatError(
+            f"the folder holds several checkpoints: {quoted(listed)}. "
+            "Name the one to load, or its variant."
+        )
+    return Choice(best[0], whole[0] if indexes and whole else None)

@@ -1,0 +1,233 @@
+"""Plans the reads of a load: large tensors are cut into parts, and small neighbours are joined.
+
+Each chunk fits one staging buffer, with everything that is made from it on the host.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+from storage_core._base import layout
+from storage_core._base.layout import Axes
+from storage_core._base.sizes import ALIGNMENT, aligned
+from storage_core._checkpoint.formats.entries import Entry, is_packed
+from storage_core._checkpoint.sources.base import Source
+from storage_core._copy.staging import CHUNK_BYTES
+from storage_core._device.context import DeviceContext
+from storage_core._memory.view import StridedView
+
+Job: TypeAlias = tuple[Entry, StridedView]
+"""Elements in a file, and the view of the same shape that they go to."""
+
+# One system call reads a chunk, and takes a limited number of buffers: a part and a gap for each.
+_MOST_PARTS = 256
+_MOST_RUNS = 2**14
+# A smaller tensor is faster to copy twice, in a chunk with others, than to read alone in place.
+_LEAST_IN_PLACE = 2**16
+# The same where it must first be mapped, which waits for the device.
+_LEAST_MAPPED = 2**20
+MAPPED = -1
+# The gguf package makes several temporary arrays, which are fastest if they fit the cache.
+_MOST_DECODED = 2**18
+
+
+class Runs(NamedTuple):
+    """How to read a part that has gaps: `nbytes` at each of `offsets`, one after the other.
+
+    Attributes:
+        shape: That of the part, in elements or, if it is encoded, in blocks.
+        strides: Where those lie in what was read.
+    """
+
+    offsets: list[int]
+    nbytes: int
+    shape: Axes
+    strides: Axes
+
+
+Part: TypeAlias = tuple[Entry, int, int, StridedView, Runs | None]
+"""Of this tensor, from this byte on, this many packed bytes go to this view."""
+
+
+@dataclass(slots=True)
+class Chunk:
+    """Parts that follow each other in one source, for one device.
+
+    Attributes:
+        room: The staging memory that they need. With none, all go straight to their targets.
+            With `MAPPED`, the one part does so on a device.
+    """
+
+    source: Source
+    context: DeviceContext
+    parts: list[Part]
+    room: int = 0
+    nbytes: int = 0
+
+
+def plan(jobs: list[Job], *, joins: bool) -> list[list[Chunk]]:
+    """Return lists of chunks. Threads may share the lists, but each is to be read in order."""
+    by_source: dict[Source, list[Job]] = {}
+    for source, run in itertools.groupby(jobs, lambda job: job[0].source):
+        by_source.setdefault(source, []).extend(run)
+    tasks = []
+    for source, its_jobs in by_source.items():
+        its_jobs.sort(key=lambda job: job[0].start)
+        chunks = _join(source, _parts(its_jobs), joins)
+        tasks += [chunks] if source.is_sequential else [[chunk] for chunk in chunks]
+    return tasks
+
+
+def small_gap(source: Source) -> int:
+    """Return how many unwanted bytes are always read to save a request."""
+    return source.request_bytes // 16
+
+
+def is_direct(entry: Entry, target: StridedView) -> bool:
+    """Say whether packed bytes from the file can be read straight into a target on the host."""
+    is_plain = target.dtype is entry.dtype and not entry.fixes
+    return is_plain and target.is_contiguous and target.allocation.context.is_host
+
+
+def _join(
+    source: Source, parts: Iterator[tuple[Part, DeviceContext, int]], joins: bool
+) -> list[Chunk]:
+    chunks: list[Chunk] = []
+    gap, members, last_context = small_gap(source), list[Part](), None
+    end = total = needed = 0
+    for part, context, room in parts:
+        _, start, nbytes, _, runs = part
+        total, needed = total + nbytes, needed + room
+        is_alone = runs is not None or room == MAPPED or not joins
+        if (
+            is_alone
+            or context is not last_context
+            or not 0 <= start - end <= gap
+            or total > CHUNK_BYTES
+            or needed > CHUNK_BYTES
+            or len(members) == _MOST_PARTS
+        ):
+            members, total, needed = [], nbytes, room
+            chunks.append(chunk := Chunk(source, context, members))
+            last_context = None if is_alone else context
+        members.append(part)
+        chunk.nbytes, chunk.room, end = total, needed, start + nbytes
+    return chunks
+
+
+def _parts(jobs: list[Job]) -> Iterator[tuple[Part, DeviceContext, int]]:
+    """Give the parts of the tensors, each with its device and the staging memory that it needs."""
+    for entry, target in jobs:
+        _, start, nbytes, dtype, _, _, strides, fixes, _ = entry
+        context = target.allocation.context
+        is_plain = target.dtype is dtype and target.is_contiguous and not fixes
+        if not is_plain or not (strides is None or is_packed(entry)):
+            yield from _cut(entry, target, context)
+        elif context.is_host and nbytes <= CHUNK_BYTES:
+            yield (entry, start, nbytes, target, None), context, 0
+        else:
+            is_mapped = not context.is_host and _may_map(target)
+            for offset in range(0, nbytes, CHUNK_BYTES):
+                view = target.part(offset, CHUNK_BYTES, target.dtype)
+                room = 0 if context.is_host else MAPPED if is_mapped else aligned(view.nbytes)
+                yield (entry, start + offset, view.nbytes, view, None), context, room
+
+
+def _may_map(target: StridedView) -> bool:
+    allocation = target.allocation
+    context = allocation.context
+    if context.host_memory is not None:
+        return target.nbytes >= _LEAST_IN_PLACE
+    # Nothing else may use a mapped block, which is sure only of one that nobody holds yet.
+    is_new = not allocation.ref_count() and not allocation.block.external
+    return context.write_mapping is not None and is_new and target.nbytes >= _LEAST_MAPPED
+
+
+def _cut(
+    entry: Entry, target: StridedView, context: DeviceContext
+) -> Iterator[tuple[Part, DeviceContext, int]]:
+    """Cut a tensor in the order of the file. A unit is an element, or a block of encoded ones."""
+    shape, steps = entry.shape, target.strides
+    strides = entry.strides or layout.c_strides(shape)
+    inner: tuple[Axes, Axes] = (), ()
+    if entry.encoding is None:
+        assert entry.dtype is not None
+        unit, elements = entry.dtype.itemsize, 1
+    else:
+        unit, elements = entry.encoding.nbytes, entry.encoding.elements
+        inner = (elements,), steps[-1:]
+        shape, steps = (*shape[:-1], shape[-1] // elements), (*steps[:-1], steps[-1] * elements)
+        strides = (*(stride // elements for stride in strides[:-1]), 1)
+    shape, first, strides, target_first, steps = layout.simplify_pair(shape, strides, steps)
+
+    is_solid = strides in ((), (1,))
+    is_ready = is_solid and target.dtype is entry.dtype and target.is_contiguous
+    # For a device, the host first makes a packed copy in the target's dtype.
+    ready = (
+        0 if context.is_host or (is_ready and steps in ((), (1,))) else elements * target.itemsize
+    )
+    most = (CHUNK_BYTES - 2 * ALIGNMENT) // (unit + ready) // ALIGNMENT * ALIGNMENT
+    if entry.encoding is not None:
+        most = min(most, _MOST_DECODED // elements)
+    # Rows that a slice skips are not read. Between columns, it is faster to read through a gap.
+    gap = small_gap(entry.source) if entry.skips_rows else entry.source.request_bytes
+    separate = _separate_axes(shape, strides, gap // unit)
+    block = _block(shape, strides, separate, most)
+
+    for index in itertools.product(*map(range, [0] * len(shape), shape, block)):
+        lengths = tuple(min(b, n - i) for b, n, i in zip(block, shape, index, strict=True))
+        start = entry.start + (first + _dot(index, strides)) * unit
+        view = target.at(target_first + _dot(index, steps), lengths + inner[0], steps + inner[1])
+        nbytes = math.prod(lengths) * unit
+        if is_solid:
+            runs, arrived = None, 0 if is_direct(entry, view) else nbytes
+        else:
+            runs = _runs(lengths, strides, separate, unit)
+            arrived = len(runs.offsets) * runs.nbytes
+        room = aligned(arrived) + aligned(math.prod(lengths) * ready)
+        yield (entry, start, nbytes, view, runs), context, room
+
+
+def _separate_axes(shape: Axes, strides: Axes, gap: int) -> int:
+    """Count the outer axes, each step along which passes a gap so wide that it takes a new read."""
+    span = 1
+    for axis in reversed(range(len(shape))):
+        if strides[axis] - span > gap:
+            return axis + 1
+        span += strides[axis] * (shape[axis] - 1)
+    return 0
+
+
+def _block(shape: Axes, strides: Axes, separate: int, most: int) -> list[int]:
+    """Return the shape of a part, which has at most `most` units and reads no more than that."""
+    block = [1] * len(shape)
+    count = read = runs = 1
+    for axis in reversed(range(len(shape))):
+        length = min(shape[axis], most // count)
+        if axis < separate:
+            length = min(length, most // read, _MOST_RUNS // runs)
+            read, runs = read * length, runs * length
+        elif strides[axis]:
+            length = min(length, (most - read) // strides[axis] + 1)
+            read += (length - 1) * strides[axis]
+        block[axis], count = length, count * length
+        if length < shape[axis]:
+            break
+    return block
+
+
+def _runs(shape: Axes, strides: Axes, separate: int, unit: int) -> Runs:
+    span = layout.extent(shape[separate:], strides[separate:])[1]
+    offsets = [0]
+    for length, stride in zip(shape[:separate], strides, strict=False):
+        offsets = [offset + n * stride * unit for offset in offsets for n in range(length)]
+    outer = tuple(span * stride for stride in layout.c_strides(shape[:separate]))
+    return Runs(offsets, span * unit, shape, outer + strides[separate:])
+
+
+def _dot(index: Axes, strides: Axes) -> int:
+    return sum([place * stride for place, stride in zip(index, strides, strict=True)])

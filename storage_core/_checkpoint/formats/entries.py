@@ -1,0 +1,115 @@
+"""What every format makes of a header: an Entry for each tensor.
+
+Whoever makes an Entry has checked that its elements lie within its source.
+"""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeAlias
+
+from storage_core._base.dtypes import DType, NDArray
+from storage_core._base.layout import MAX_AXES, Axes, simplify
+from storage_core._checkpoint.sources.base import Source
+from storage_core._checkpoint.text import quoted
+from storage_core.errors import FileFormatError
+
+# An empty tensor's other axes must stay indexable as the widest dtype that it may be converted to.
+_MOST_ELEMENTS = sys.maxsize // 16
+
+Decoder: TypeAlias = Callable[[NDArray], NDArray]
+"""Turns flat bytes that are whole blocks into flat float32 values."""
+Fix: TypeAlias = Callable[[NDArray], object]
+"""Changes flat elements in place, from how they are stored to what they mean."""
+
+
+class Encoding(NamedTuple):
+    """A way to store elements that is no dtype of ours: `elements` of them in each `nbytes`.
+
+    Attributes:
+        decoder: Returns the function that decodes it, or raises if that cannot be had.
+        problem: Why such a tensor cannot be loaded at all. It never blocks the others.
+    """
+
+    name: str
+    elements: int = 1
+    nbytes: int = 1
+    decoder: Callable[[], Decoder] | None = None
+    problem: str | None = None
+
+
+class Entry(NamedTuple):
+    """Elements in a source, the first of them at byte `start`.
+
+    Attributes:
+        nbytes: Their size when packed.
+        dtype: None if they have an `encoding` instead.
+        strides: In elements, or None for C order.
+        skips_rows: Whether this is a slice whose gaps are whole rows, which are not to be read.
+    """
+
+    source: Source
+    start: int
+    nbytes: int
+    dtype: DType | None
+    shape: Axes
+    encoding: Encoding | None = None
+    strides: Axes | None = None
+    fixes: tuple[Fix, ...] = ()
+    skips_rows: bool = False
+
+
+class Header(NamedTuple):
+    """All that one file says about itself.
+
+    Attributes:
+        metadata: Returns it. That may take memory which a load does not need.
+        split: This file's number from 0, and how many files its checkpoint has.
+    """
+
+    format: str
+    entries: dict[str, Entry]
+    metadata: Callable[[], dict[str, Any]] = dict
+    split: tuple[int, int] = (0, 1)
+
+
+def is_packed(entry: Entry) -> bool:
+    """Say whether the elements follow each other in C order."""
+    return entry.strides is None or simplify(entry.shape, entry.strides)[1] in ((), (1,))
+
+
+def swap_bytes(elements: NDArray) -> None:
+    """The Fix for big-endian data. The two parts of a complex number keep their order."""
+    width = elements.itemsize // (2 if elements.dtype.kind == "c" else 1)
+    elements.view(f"u{width}").byteswap(inplace=True)
+
+
+def are_sizes(value: object, most: int) -> bool:
+    """Say whether `value` lists up to `most` integers that are not negative."""
+    return (
+        isinstance(value, list | tuple)
+        and len(value) <= most
+        and all(type(size) is int and 0 <= size < 2**64 for size in value)
+    )
+
+
+def checked_shape(shape: Any) -> Axes:
+    if not are_sizes(shape, MAX_AXES):
+        raise FileFormatError(
+            f"has the shape {quoted(shape)}, which is not a list of up to {MAX_AXES} lengths."
+        )
+    if math.prod(filter(None, shape)) > _MOST_ELEMENTS:
+        raise FileFormatError(f"has the shape {quoted(shape)}, whose size is too large to index.")
+    return tuple(shape)
+
+
+@contextmanager
+def about_tensor(name: str) -> Iterator[None]:
+    """Put the tensor's name before the cause of a refusal."""
+    try:
+        yield
+    except FileFormatError as error:
+        raise FileFormatError(f"tensor {quoted(name)} {error}") from None

@@ -1,0 +1,110 @@
+"""NumPy's `.npy`, which is one array, and `.npz`, a zip archive of them."""
+
+from __future__ import annotations
+
+import io
+import math
+from typing import Any
+
+from numpy.lib import format as numpy_format
+
+from storage_core._base import dtypes, layout
+from storage_core._checkpoint.formats import zips
+from storage_core._checkpoint.formats.entries import (
+    Encoding,
+    Entry,
+    Header,
+    about_tensor,
+    checked_shape,
+    swap_bytes,
+)
+from storage_core._checkpoint.sources.base import Source
+from storage_core._checkpoint.sources.cursor import truncated
+from storage_core._checkpoint.text import printable, quoted
+from storage_core.errors import FileFormatError, UnsupportedDTypeError
+
+MAGIC = b"\x93NUMPY"
+
+_MOST_HEADER_BYTES = 10_000  # NumPy's own limit.
+_USUAL_HEADER_BYTES = 128
+_SUFFIX = ".npy"
+
+
+def parse(source: Source) -> Header:
+    with about_tensor(source.stem):
+        entry = _entry(source)
+        if entry.encoding is not None:
+            raise FileFormatError(entry.encoding.problem)
+    return Header("numpy", {source.stem: entry})
+
+
+def parse_archive(archive: zips.Archive) -> Header:
+    # Folders that macOS has zipped hold a twin of each file under __MACOSX.
+    members = [m for m in archive.members if m.endswith(_SUFFIX) and not m.startswith("__MACOSX/")]
+    if archive.members and not members:
+        raise FileFormatError(
+            "this zip archive is neither torch's nor NumPy's. It holds "
+            f"{quoted(list(archive.members))}. Unpack it first."
+        )
+
+    def read(member: str) -> tuple[str, Entry]:
+        name, source = member.removesuffix(_SUFFIX), archive.open(member, checked=True)[0]
+        with about_tensor(name):
+            return name, _entry(source)
+
+    return Header("numpy", dict(zips.for_each(archive.source, members, read)))
+
+
+def _entry(source: Source) -> Entry:
+    shape, is_fortran, stored, start = _read_header(source)
+    shape, available = checked_shape(shape), source.size - start
+    try:
+        dtype = dtypes.resolve(stored if stored.isnative else stored.newbyteorder())
+    except UnsupportedDTypeError:
+        unknown = Encoding(str(stored), problem=_problem(stored))
+        return Entry(source, start, available, None, shape, unknown)
+    nbytes = math.prod(shape) * dtype.itemsize
+    if nbytes > available:
+        raise FileFormatError(f"ends out of range: {truncated(source.size, start + nbytes)}")
+    if nbytes < available:
+        raise FileFormatError(
+            f"is followed by {available - nbytes} trailing bytes, past its stated size. "
+            "The file is damaged, or holds several arrays: save those with numpy.savez."
+        )
+    strides = layout.c_strides(shape[::-1])[::-1] if is_fortran else None
+    fixes = () if stored.isnative else (swap_bytes,)
+    return Entry(source, start, nbytes, dtype, shape, None, strides, fixes)
+
+
+def _read_header(source: Source) -> tuple[Any, bool, Any, int]:
+    """Return the shape, whether the order is Fortran's, the dtype, and where the data begins."""
+    data = source.read(0, _USUAL_HEADER_BYTES)
+    version = data[6:8]
+    if not data.startswith(MAGIC) or version not in (b"\1\0", b"\2\0", b"\3\0"):
+        raise FileFormatError("is truncated, or is not in version 1, 2 or 3 of NumPy's format.")
+    is_first = version == b"\1\0"
+    prefix = 10 if is_first else 12
+    start = prefix + int.from_bytes(data[8:prefix], "little")
+    if start > prefix + _MOST_HEADER_BYTES:
+        raise FileFormatError(f"has a header of {start} bytes, above {_MOST_HEADER_BYTES}.")
+    if start > source.size:
+        raise FileFormatError(f"has half a header: {truncated(source.size, start)}")
+    text = (data if start <= len(data) else source.read(0, start))[8:start]
+    # NumPy cannot read the code that it writes for float8_e5m2. Other float8 types get this one.
+    header = io.BytesIO(text.replace(b"'<f1'", b"'|V1'"))
+    # Version 3 differs from 2 only in the names of fields, which no dtype of ours has.
+    read = numpy_format.read_array_header_1_0 if is_first else numpy_format.read_array_header_2_0
+    try:
+        shape, is_fortran, dtype = read(header)
+    except Exception as error:  # From Python's own parser, which has many ways to fail.
+        raise FileFormatError(f"has a damaged header: {printable(error)[:200]}.") from None
+    return shape, is_fortran, dtype, start
+
+
+def _problem(dtype: Any) -> str:
+    if dtype.hasobject:
+        return "is an object array. Object arrays are pickles, which can run code, and are refused."
+    advice = " NumPy saves bfloat16 and float8 so, without their names." * (
+        dtype.kind == "V" and not dtype.names
+    )
+    return f"has the unsupported dtype {quoted(str(dtype))}.{advice}"

@@ -1,0 +1,203 @@
+"""Reads a pickle as data. `pickletools` decodes the opcodes, and a loop here builds the values.
+
+Python's own unpickler is never used: even with its globals restricted, a few bytes can make it take
+gigabytes, hash for ever or overflow the C stack. Here a global is only a name in the caller's
+table, and every step counts against a budget.
+"""
+
+from __future__ import annotations
+
+import pickletools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from storage_core._checkpoint.text import printable, quoted
+from storage_core.errors import FileFormatError
+
+# A tensor takes about 35 steps.
+MOST_STEPS = 2**22
+_TALLEST_STACK = 2**17
+_LONGEST_KEY = 16
+_LONG_STRING = 256
+_MOST_INTEGER_BITS = 2048  # Python refuses to print one that is much longer.
+
+_LITERALS = {
+    *("BININT", "BININT1", "BININT2", "FLOAT", "BINFLOAT"),
+    *("UNICODE", "BINUNICODE", "BINUNICODE8", "SHORT_BINUNICODE"),
+    *("BINBYTES", "SHORT_BINBYTES", "BINBYTES8", "BYTEARRAY8"),
+}
+_CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
+_SHORT_TUPLES = {"TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
+_SIZED = (str, bytes, bytearray, list, tuple, dict, set, frozenset)
+_PYTHON_2_MODULES = {"__builtin__": "builtins"}
+
+
+class Global:
+    """A name that a pickle may use, and what calling it gives, if it may be called."""
+
+    def __init__(self, name: str, call: Callable[..., object] | None = None) -> None:
+        self.name, self.call = name, call
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class Stateful:
+    """An object that keeps the state which a pickle gives it. Dicts drop theirs."""
+
+    state: Any = None
+
+
+class Rules(NamedTuple):
+    """What a pickle may refer to: globals by their dotted names, and persistent ids."""
+
+    globals: Mapping[str, Global]
+    persistent: Callable[[Any], object]
+
+
+def load(file: Any, rules: Rules) -> Any:
+    """Return the value of the next pickle in `file`, which has `read` and `readline`."""
+    try:
+        return _Machine(rules).run(file)
+    except FileFormatError:
+        raise
+    except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
+        raise FileFormatError(
+            f"the pickle is truncated or damaged: {printable(str(error)[:200])}."
+        ) from None
+
+
+def as_key(key: Any) -> Any:
+    """Require a key that is quick to hash, and cannot be made to collide with many others."""
+    parts = key if type(key) is tuple and len(key) <= _LONGEST_KEY else (key,)
+    for part in parts:
+        is_small = type(part) is int and -(2**63) <= part < 2**64
+        if not (is_small or part is None or type(part) in (str, bytes, bool, float, Global)):
+            raise FileFormatError(f"the pickle has a {type(part).__name__} as a key.")
+    return key
+
+
+class _Machine:
+    def __init__(self, rules: Rules) -> None:
+        self.rules = rules
+        self.stack: list[Any] = []
+        self.marks: list[int] = []
+        self.steps = 0
+        self.strings: dict[str | bytes, str | bytes] = {}
+
+    def run(self, file: Any) -> Any:
+        stack, marks = self.stack, self.marks
+        memo: dict[int, Any] = {}
+        argument: Any
+        for opcode, argument, _ in pickletools.genops(file):
+            name = opcode.name
+            self.steps += 1
+            if name in _LITERALS:
+                stack.append(self._interned(argument))
+            elif name in ("BINPUT", "LONG_BINPUT", "PUT", "MEMOIZE"):
+                index = len(memo) if argument is None else argument
+                if not 0 <= index <= self.steps:
+                    raise FileFormatError(f"the pickle is damaged: it has the memo index {index}.")
+                memo[index] = stack[-1]
+            elif name in ("BINGET", "LONG_BINGET", "GET"):
+                stack.append(memo[argument])
+            elif name == "MARK":
+                marks.append(len(stack))
+            elif name in _CONSTANTS:
+                stack.append(_CONSTANTS[name])
+            elif name in _SHORT_TUPLES:
+                stack.append(tuple([stack.pop() for _ in range(_SHORT_TUPLES[name])][::-1]))
+            else:
+                self._step(name, argument)
+            if self.steps > MOST_STEPS or len(stack) + len(marks) > _TALLEST_STACK:
+                raise FileFormatError(
+                    f"the pickle is too large: the limits are {MOST_STEPS} steps, and "
+                    f"{_TALLEST_STACK} values in one tuple."
+                )
+        return stack.pop()
+
+    def _step(self, name: str, argument: Any) -> None:
+        stack = self.stack
+        match name:
+            case "TUPLE":
+                stack.append(tuple(self._since_mark()))
+            case "REDUCE":
+                arguments = stack.pop()
+                stack.append(self._interned(self._call(stack.pop(), arguments)))
+            case "INT" | "LONG" | "LONG1" | "LONG4":
+                if argument.bit_length() > _MOST_INTEGER_BITS:
+                    raise ValueError(f"an integer has more than {_MOST_INTEGER_BITS} bits")
+                stack.append(argument)
+            case "BINPERSID":
+                stack.append(self.rules.persistent(stack.pop()))
+            case "GLOBAL" | "INST":
+                stack.append(self._find(*argument.split(" ", 1)))
+                if name == "INST":
+                    raise ValueError("it builds an instance")
+            case "STACK_GLOBAL":
+                attribute = stack.pop()
+                stack.append(self._find(stack.pop(), attribute))
+            case "EMPTY_DICT" | "EMPTY_LIST" | "EMPTY_SET":
+                self.steps += 4  # They take more memory than other steps.
+                stack.append({"EMPTY_DICT": dict, "EMPTY_LIST": list, "EMPTY_SET": set}[name]())
+            case "SETITEM" | "SETITEMS":
+                items = [stack.pop(-2), stack.pop()] if name == "SETITEM" else self._since_mark()
+                dict.update(stack[-1], zip(map(as_key, items[::2]), items[1::2], strict=True))
+            case "APPEND" | "APPENDS":
+                items = [stack.pop()] if name == "APPEND" else self._since_mark()
+                list.extend(stack[-1], items)
+            case "ADDITEMS":
+                items = self._since_mark()
+                set.update(stack[-1], map(as_key, items))
+            case "FROZENSET":
+                self.steps += 4
+                stack.append(frozenset(map(as_key, self._since_mark())))
+            case "BUILD":
+                state = stack.pop()
+                if isinstance(stack[-1], Stateful):
+                    stack[-1].state = state
+                elif type(stack[-1]) is not dict:
+                    raise ValueError(f"it sets the state of a {type(stack[-1]).__name__}")
+            case "BINSTRING" | "SHORT_BINSTRING":  # Python 2's text and bytes alike.
+                text = argument.encode("latin-1").decode("utf-8", "surrogateescape")
+                stack.append(self._interned(text))
+            case "PROTO" | "FRAME" | "STOP":
+                pass
+            case _:
+                raise FileFormatError(f"the pickle has the opcode {name}, which we do not read.")
+
+    def _interned(self, value: Any) -> Any:
+        """Make equal long strings one object, so that comparing them as keys takes no time."""
+        if type(value) in (str, bytes) and len(value) > _LONG_STRING:
+            return self.strings.setdefault(value, value)
+        return value
+
+    def _since_mark(self) -> list[Any]:
+        mark = self.marks.pop()
+        items = self.stack[mark:]
+        del self.stack[mark:]
+        return items
+
+    def _find(self, module: Any, attribute: Any) -> Global:
+        if type(module) is not str or type(attribute) is not str:
+            raise ValueError("a global has no name")
+        name = f"{_PYTHON_2_MODULES.get(module, module)}.{attribute}"
+        if name in self.rules.globals:
+            return self.rules.globals[name]
+        # A pickle names os.system by the module that holds it on the system that wrote it.
+        alias = f" (os.{printable(attribute[:80])})" if module in ("posix", "nt") else ""
+        raise FileFormatError(
+            f"the pickle needs {quoted(name)}{alias}, which is no tensor or plain value, and "
+            "nothing in a file is ever run. If you trust the file, load it with torch and save "
+            "only its state_dict()."
+        )
+
+    def _call(self, function: Any, arguments: Any) -> object:
+        if type(function) is not Global or function.call is None or type(arguments) is not tuple:
+            raise ValueError("it calls what is not a function")
+        # A pickle could pass one large value again and again, to have it copied each time.
+        for argument in arguments[:2]:
+            if isinstance(argument, _SIZED):
+                self.steps += len(argument) // (32 if isinstance(argument, str | bytes) else 1)
+        self.steps += 2 + len(arguments) // 8
+        return function.call(*arguments)

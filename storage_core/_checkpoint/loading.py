@@ -1,0 +1,196 @@
+"""A load checks the headers and the arguments, allocates every tensor, and only then reads.
+
+So a checkpoint that does not fit fails at once, and meta takes the same blocks as any device.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from mmap import mmap as MemoryMap
+from typing import Any
+
+import numpy as np
+
+from storage_core._api.tensor import Tensor, tensor_of
+from storage_core._base import dtypes
+from storage_core._base.device import DeviceLike
+from storage_core._base.dtypes import DType, DTypeLike
+from storage_core._base.sizes import format_bytes
+from storage_core._checkpoint import selecting, targets
+from storage_core._checkpoint.chunks import Job
+from storage_core._checkpoint.formats.entries import Entry, is_packed
+from storage_core._checkpoint.reading import read_all
+from storage_core._checkpoint.shards import Shards
+from storage_core._checkpoint.sources.base import Source
+from storage_core._checkpoint.text import printable, quoted
+from storage_core._interop.external import alignment_of, wrap_array
+from storage_core._memory.view import StridedView, packed_view
+from storage_core._placement.allocating import allocate
+from storage_core._placement.devices import get_context
+from storage_core.errors import FileFormatError, InvalidArgumentError, OutOfMemoryError
+
+# The scales of other tensors' blocks. They are only of use as they are.
+_SCALES = "float8_e8m0fnu"
+
+
+class Load:
+    """One call of `load`. Making it checks the arguments that need no file."""
+
+    def __init__(
+        self,
+        device: DeviceLike,
+        dtype: DTypeLike | None,
+        names: Iterable[str] | None,
+        mmap: bool,
+        progress: Callable[[int, int], object] | None,
+        slices: Mapping[str, Any] | None,
+        into: Mapping[str, Any] | None,
+    ) -> None:
+        self._context = context = get_context(device)
+        self._dtype = None if dtype is None else dtypes.resolve(dtype)
+        if mmap and not context.is_host:
+            raise InvalidArgumentError(f"mmap=True needs the device cpu, not {context.device}.")
+        if progress is not None and not callable(progress):
+            raise InvalidArgumentError(
+                f"progress must be a function or None, not {quoted(progress)}."
+            )
+        self._mmap, self._progress = bool(mmap), progress
+        self._slices = selecting.as_mapping(slices, "slices")
+        self._into = selecting.as_mapping(into, "into")
+        self._names = selecting.as_names(into if names is None else names)
+        self._done = self._total = 0
+
+    def run(self, shards: Shards) -> dict[str, Tensor]:
+        if self._mmap and not shards.folder.is_local:
+            raise InvalidArgumentError(
+                f"mmap=True needs the path of a local file, which {printable(shards.name)} is not."
+            )
+        given = self._import_targets()
+        entries = self._describe(shards, given)
+        self._total = sum([entry.nbytes for entry in entries.values()])
+        mapped = self._map(entries, given) if self._mmap else {}
+        fresh: dict[str, StridedView] = {}
+        try:
+            jobs = self._allocate(fresh, entries, given.keys() | mapped.keys())
+            self._report(0)
+            jobs += [(entries[name], view) for name, view in given.items() if name in entries]
+            read_all(jobs, self._report)
+            if self._done < self._total:  # What is mapped, or is on meta.
+                self._report(self._total - self._done)
+            shards.require_unchanged(entries)
+            views = fresh
+            if given or mapped:
+                views = fresh | given | mapped
+                views = {name: views[name] for name in self._names or entries}
+            return {name: tensor_of(view, view, False) for name, view in views.items()}
+        except BaseException:
+            for view in fresh.values():
+                view.allocation.release()
+            raise
+
+    def _import_targets(self) -> dict[str, StridedView]:
+        given = {}
+        for name in self._names or () if self._into else ():
+            if name in self._into:
+                with selecting.naming(name):
+                    given[name] = targets.import_target(self._into[name])
+        return given
+
+    def _describe(self, shards: Shards, given: dict[str, StridedView]) -> dict[str, Entry]:
+        """Return the elements to read for each name, and fit the `given` views to them."""
+        absent = [name for name in self._names or () if not shards.has(name)]
+        for name in (*absent, *self._slices):
+            if name not in given and not shards.has(name):
+                raise selecting.no_such_tensor(shards, name)
+        if self._names is None:
+            entries = shards.entries()
+        else:
+            entries = {name: shards.entry(name) for name in self._names if shards.has(name)}
+        encoded = [name for name, entry in entries.items() if entry.encoding is not None]
+        for name in dict.fromkeys((*encoded, *self._slices, *given)):
+            if name in entries:
+                entries[name] = self._refine(name, entries[name], given)
+        if given:
+            writers = targets.last_writers({n: v for n, v in given.items() if n in entries})
+            for name, view in given.items():
+                writer = writers.get(targets.place_of(view)) if view.nbytes else None
+                if writer is None and name in absent:
+                    raise selecting.no_such_tensor(shards, name)
+                if writer not in (None, name):
+                    entries.pop(name, None)
+        return entries
+
+    def _refine(self, name: str, entry: Entry, given: dict[str, StridedView]) -> Entry:
+        encoding, target = entry.encoding, given.get(name)
+        if encoding is not None and encoding.problem is not None:
+            raise FileFormatError(
+                f"{printable(entry.source.name)}: tensor {quoted(name)} {encoding.problem} "
+                "Leave it out with names=."
+            )
+        with selecting.naming(name):
+            if name in self._slices:
+                entry = selecting.sliced(entry, self._slices[name])
+            if encoding is not None:
+                wanted = self._dtype if target is None else target.dtype
+                context = self._context if target is None else target.allocation.context
+                if encoding.decoder is None or wanted is None or not dtypes.is_floating(wanted):
+                    entry = selecting.as_bytes(entry)
+                elif not context.is_meta:
+                    encoding.decoder()
+            if target is not None:
+                given[name] = targets.fitted(target, self._into[name], entry)
+        return entry
+
+    def _map(
+        self, entries: dict[str, Entry], given: dict[str, StridedView]
+    ) -> dict[str, StridedView]:
+        """Return views of the files for the tensors that lie there just as they are wanted."""
+        maps: dict[Source, tuple[MemoryMap, int] | None] = {}
+        views = {}
+        for name, entry in entries.items():
+            source, start, nbytes, dtype, shape, _, _, fixes, _ = entry
+            if dtype is None or self._result_dtype(entry) is not dtype or name in given:
+                continue
+            if not nbytes or fixes or not is_packed(entry):
+                continue
+            if source not in maps:
+                maps[source] = source.mapping()
+            found = maps[source]
+            if found is not None and (found[1] + start) % alignment_of(dtype, self._context) == 0:
+                views[name] = wrap_array(np.ndarray(shape, dtype, found[0], found[1] + start))[0]
+        return views
+
+    def _allocate(
+        self, views: dict[str, StridedView], entries: dict[str, Entry], placed: set[str]
+    ) -> list[Job]:
+        """Add a view for each other tensor to `views`, where the caller finds it if this fails."""
+        if placed:
+            entries = {name: entry for name, entry in entries.items() if name not in placed}
+        context, readonly, converts = self._context, self._mmap, self._dtype is not None
+        try:
+            for name, entry in entries.items():
+                dtype: Any = self._result_dtype(entry) if converts else entry.dtype
+                count = math.prod(entry.shape)
+                allocation = allocate(context, count * dtype.itemsize)
+                views[name] = packed_view(allocation, 0, count, dtype, entry.shape, readonly)
+        except OutOfMemoryError as error:
+            sizes = (math.prod(e.shape) * self._result_dtype(e).itemsize for e in entries.values())
+            raise OutOfMemoryError(
+                f"The checkpoint's {format_bytes(sum(sizes))} do not fit. "
+                f"At tensor {quoted(name)}, {error}"
+            ) from error.__cause__
+        return list(zip(entries.values(), views.values(), strict=True))
+
+    def _result_dtype(self, entry: Entry) -> DType:
+        stored, wanted = entry.dtype, self._dtype
+        if stored is None:
+            assert wanted is not None
+            return wanted
+        converts = dtypes.is_floating(stored) and dtypes.name_of(stored) != _SCALES
+        return wanted if wanted is not None and converts else stored
+
+    def _report(self, nbytes: int) -> None:
+        self._done += nbytes
+        if self._progress is not None:
+            self._progress(self._done, self._total)

@@ -1,0 +1,129 @@
+"""Source and Folder: all that the rest of a load knows about where bytes come from."""
+
+from __future__ import annotations
+
+import importlib
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from mmap import mmap
+from typing import Any
+
+from storage_core._base.fork import importing
+from storage_core._checkpoint.text import printable
+from storage_core.errors import FileFormatError, InvalidArgumentError, StorageError
+
+
+class Source(ABC):
+    """An open file, which any number of threads may read at once.
+
+    Attributes:
+        name: What messages call it.
+        stem: The name of a tensor that has none of its own.
+        request_bytes: How many bytes can be read in the time that one more request costs.
+        threads: How many threads should read it at once.
+        is_sequential: Whether one thread should read it, from front to back.
+        is_remote: Whether each request waits for a server.
+    """
+
+    name: str
+    size: int
+    stem = "tensor"
+    request_bytes = 4096
+    threads = 8
+    is_sequential = False
+    is_remote = False
+
+    @abstractmethod
+    def read_into(self, buffers: list[memoryview], position: int) -> None:
+        """Fill the buffers, none of them empty, with consecutive bytes. This may empty the list."""
+
+    def read(self, position: int, most: int) -> bytes:
+        """Return `most` bytes, or as many as the file has from there on."""
+        data = bytearray(max(min(most, self.size - position), 0))
+        if data:
+            self.read_into([memoryview(data)], position)
+        return bytes(data)
+
+    @contextmanager
+    def reader(self) -> Iterator[Source]:
+        """Give what one thread should read through. A sequential source keeps its place there."""
+        yield self
+
+    def mapping(self) -> tuple[mmap, int] | None:
+        """Map the file read-only if that is possible, and return where in the map it begins."""
+        return None
+
+    def require_unchanged(self) -> None:  # noqa: B027
+        """Raise if the file was written since it was opened, as what was read may be a mixture."""
+
+    def close(self) -> None:  # noqa: B027
+        """Release the file. It is not read again."""
+
+    def changed(self, how: str = "changed") -> FileFormatError:
+        return FileFormatError(
+            f"{printable(self.name)}: the file was {how} while it was being read. "
+            "Load it again once it is complete."
+        )
+
+
+class Folder(ABC):
+    """Where a checkpoint's files lie. Their names count from here, and may hold a `/`.
+
+    Attributes:
+        is_local: Whether its files are on this machine once they are open.
+        downloads: Whether opening a file fetches all of it.
+    """
+
+    is_local = False
+    downloads = False
+
+    @abstractmethod
+    def describe(self, name: str = "") -> str:
+        """Return what messages call one of its files, or with no name the folder."""
+
+    @abstractmethod
+    def names(self) -> list[str]:
+        """List what lies directly in it."""
+
+    def is_dead(self, name: str) -> bool:
+        """Say whether a name that it lists is a link to nothing."""
+        return False
+
+    @abstractmethod
+    def open(self, name: str) -> Source:
+        """Open a file, or raise an `OSError` such as `FileNotFoundError`."""
+
+
+def import_extra(module: str, extra: str, purpose: str) -> Any:
+    """Import an optional dependency, or say which extra of ours installs it."""
+    try:
+        with importing():
+            return importlib.import_module(module)
+    except ImportError as error:
+        raise InvalidArgumentError(
+            f"{purpose} needs {module}, which cannot be imported: {error}. "
+            f"Install the extra `{extra}`, as in storage-core[{extra}]."
+        ) from error
+
+
+def without_secrets(text: str) -> str:
+    """Drop the passwords and queries of URLs, since a query may be a signature."""
+    return re.sub(r"(://)(?:[^/\s]*@)?([^\s?]*)(?:\?[^\s'\"]*)?", r"\1\2", text)
+
+
+@contextmanager
+def as_os_error(name: str) -> Iterator[None]:
+    """Raise whatever a client library fails with as an `OSError` that names the file."""
+    try:
+        yield
+    except (StorageError, MemoryError):
+        raise
+    except Exception as error:
+        kinds = (FileNotFoundError, PermissionError, TimeoutError, ConnectionError)
+        kind = next((kind for kind in kinds if isinstance(error, kind)), OSError)
+        # fsspec reports every failed look-up as a missing file, with the real reason as its cause.
+        reason = error.__cause__ or error if kind is FileNotFoundError else error
+        cause = printable(" ".join(f"{type(reason).__name__}: {reason}".split()))
+        raise kind(f"{printable(name)} cannot be read: {without_secrets(cause)}") from error

@@ -1,0 +1,158 @@
+"""Files on this machine.
+
+A file stays open from its header to its last byte, so one that is replaced meanwhile, as by a
+save, is still read whole. One that is overwritten in place is caught by `require_unchanged`.
+"""
+
+from __future__ import annotations
+
+import os
+import stat
+import threading
+import time
+import weakref
+from io import FileIO
+from mmap import ACCESS_READ, mmap
+from pathlib import Path
+from typing import TypeAlias
+
+from storage_core._checkpoint.sources.base import Folder, Source
+from storage_core._checkpoint.text import quoted
+from storage_core.errors import FileFormatError, InvalidArgumentError
+
+PathLike: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+
+# Files are stamped by a clock that ticks at least this often, in seconds.
+_TICK = 0.016
+
+
+def as_path(path: PathLike) -> Path:
+    """Expand `~`, but follow no link: shards lie beside the link to an index, not its target."""
+    text = os.fsdecode(path) if isinstance(path, str | bytes | os.PathLike) else ""
+    if not text or "\0" in text:
+        raise InvalidArgumentError(f"path must name a file, as a str or Path, not {quoted(path)}.")
+    return Path(os.path.expanduser(text))
+
+
+def locate(path: PathLike) -> tuple[Folder, str | None]:
+    location = as_path(path)
+    if location.is_dir():
+        return LocalFolder(location), None
+    return LocalFolder(location.parent), location.name
+
+
+class LocalFolder(Folder):
+    """Keeps its first files open, up to a quarter of the descriptors that the process may have."""
+
+    is_local = True
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        limit = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else -1
+        self._spare_descriptors = limit // 4 if limit > 0 else 1024
+
+    def describe(self, name: str = "") -> str:
+        return str(self._path / name)
+
+    def names(self) -> list[str]:
+        return os.listdir(self._path)
+
+    def is_dead(self, name: str) -> bool:
+        return not (self._path / name).exists()
+
+    def open(self, name: str) -> Source:
+        return self.open_path(self._path / name)
+
+    def open_path(self, path: Path) -> Source:
+        file = LocalFile(path)
+        self._spare_descriptors -= 1
+        return file if self._spare_descriptors >= 0 else _ReopenedFile(file)
+
+
+class LocalFile(Source):
+    """A regular file.
+
+    Attributes:
+        version: Differs once the file has been written or, on opening its path again, replaced.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.name, self.stem = str(path), path.stem
+        self._file = FileIO(self.name, opener=_open_without_waiting)
+        self._lock = threading.Lock()
+        self._map: weakref.ref[mmap] | None = None
+        try:
+            status = os.fstat(self._file.fileno())
+            if not stat.S_ISREG(status.st_mode):
+                raise FileFormatError("this is not a regular file. Save the data to one first.")
+            self.size, self.version = status.st_size, _version(status)
+            # A second write within the tick of the last would leave the same stamp.
+            if 0 <= (age := time.time() - status.st_mtime) < _TICK:
+                time.sleep(_TICK - age)
+        except BaseException:
+            self.close()
+            raise
+
+    def read_into(self, buffers: list[memoryview], position: int) -> None:
+        end = position + sum(map(len, buffers))
+        while count := self._read_some(buffers, position):
+            position += count
+            if position == end:
+                return
+            while count >= len(buffers[0]):
+                count -= len(buffers.pop(0))
+            buffers[0] = buffers[0][count:]
+        raise self.changed("truncated")
+
+    def _read_some(self, buffers: list[memoryview], position: int) -> int:
+        if hasattr(os, "preadv"):
+            return os.preadv(self._file.fileno(), buffers, position)
+        with self._lock:
+            self._file.seek(position)
+            return self._file.readinto(buffers[0])
+
+    def mapping(self) -> tuple[mmap, int]:
+        self.require_unchanged()
+        # Each map holds a descriptor, so the loads and the members of one file share it.
+        found = None if self._map is None else self._map()
+        if found is None:
+            found = mmap(self._file.fileno(), self.size, access=ACCESS_READ)
+            self._map = weakref.ref(found)
+        return found, 0
+
+    def require_unchanged(self) -> None:
+        if _version(os.fstat(self._file.fileno())) != self.version:
+            raise self.changed()
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class _ReopenedFile(Source):
+    """A file that holds a descriptor only during each read. So it cannot be mapped."""
+
+    request_bytes = 256 * 1024
+
+    def __init__(self, file: LocalFile) -> None:
+        file.close()
+        self.name, self.stem, self.size = file.name, file.stem, file.size
+        self._path, self._version = Path(file.name).absolute(), file.version
+
+    def read_into(self, buffers: list[memoryview], position: int) -> None:
+        file = LocalFile(self._path)
+        try:
+            if file.version != self._version:
+                raise self.changed()
+            file.read_into(buffers, position)
+            file.require_unchanged()
+        finally:
+            file.close()
+
+
+def _open_without_waiting(path: str, flags: int) -> int:
+    # Opening a named pipe would wait for a writer. Python's own `flags` include O_BINARY.
+    return os.open(path, flags | getattr(os, "O_NONBLOCK", 0))
+
+
+def _version(status: os.stat_result) -> tuple[int, int, int]:
+    return status.st_ino, status.st_size, status.st_mtime_ns

@@ -1,0 +1,134 @@
+"""Scratch memory for copies, and the bound on how much of it a device's transfers hold.
+
+A staging buffer may be given back with its copy still running, which is how the next chunk
+overlaps with that copy. A thread holds one at a time, so threads cannot deadlock over them.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from storage_core._base import fork
+from storage_core._base.locks import new_lock
+from storage_core._base.sizes import MIB
+from storage_core._device.context import DeviceContext
+from storage_core._device.streams import StreamEvent
+from storage_core._memory.allocation import Allocation
+from storage_core._memory.view import BYTE, StridedView, flat_view
+from storage_core._placement.allocating import allocate_pinned, allocate_scratch, announce
+from storage_core._placement.devices import STAGING_BYTES
+from storage_core.errors import OutOfMemoryError
+
+CHUNK_BYTES = 8 * MIB
+"""The largest staging buffer. A longer transfer is cut into chunks."""
+MOST_CHUNKS = STAGING_BYTES // CHUNK_BYTES
+
+_SMALLEST_BYTES = 4096
+
+
+class _Use:
+    """One use of a staging buffer: first by a thread, which holds the lock, and then by copies."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.lock = threading.RLock()
+        self.events: list[StreamEvent] | None = None
+
+    def is_known_done(self) -> bool:
+        return self.events is not None and all(event.is_known_done() for event in self.events)
+
+
+class _Budget:
+    """The uses of one device's staging memory that may not have finished, oldest first."""
+
+    def __init__(self) -> None:
+        self.uses: deque[_Use] = deque()
+        self.nbytes = 0
+
+    def add(self, use: _Use) -> list[_Use]:
+        """Add a use, and return the older ones that must finish to make room for it."""
+        older = []
+        self.uses.append(use)
+        self.nbytes += use.size
+        while len(self.uses) > 1 and (self.nbytes > STAGING_BYTES or self.uses[0].is_known_done()):
+            self.nbytes -= self.uses[0].size
+            older.append(self.uses.popleft())
+        return older
+
+
+_budgets: dict[DeviceContext, _Budget] = {}
+_lock = new_lock()
+
+
+@fork.after_fork
+def _forget_the_parents_transfers() -> None:
+    fork.keep_forever(_budgets.copy())
+    _budgets.clear()
+
+
+def buffer_size(nbytes: int) -> int:
+    """Round up to a power of two, so that a staging buffer is usually found in the cache."""
+    return max(1 << (nbytes - 1).bit_length(), _SMALLEST_BYTES)
+
+
+@contextmanager
+def host_buffer(context: DeviceContext, nbytes: int) -> Iterator[StridedView]:
+    """Give up to `CHUNK_BYTES` of idle host memory, pinned if the device can pin."""
+    context.require_usable()
+    nbytes = min(nbytes, CHUNK_BYTES)
+    use = _Use(buffer_size(nbytes))
+    with use.lock:
+        with _lock:
+            older = _budgets.setdefault(context, _Budget()).add(use)
+        for other in older:
+            with other.lock:
+                events = other.events or []
+            for event in events:
+                event.synchronize()
+        with Scratch(allocate_pinned(context, use.size), nbytes) as view:
+            try:
+                yield view
+            finally:
+                use.events = view.allocation.block.events()
+            for event in use.events:
+                if not event.is_known_done():
+                    event.recorded()
+
+
+def scratch(context: DeviceContext, nbytes: int) -> Scratch:
+    """Give bytes on a device to a `with` block."""
+    allocation = allocate_scratch(context, nbytes)
+    announce(allocation)
+    return Scratch(allocation, nbytes)
+
+
+def spare_scratch(context: DeviceContext, nbytes: int) -> Scratch | None:
+    """Like `scratch`, for a caller that has a slower way: None if the device has no room."""
+    pool = context.pool
+    if pool.spill is None and pool.limit - pool.in_use() < nbytes:
+        return None
+    try:
+        return scratch(context, nbytes)
+    except OutOfMemoryError:
+        return None
+
+
+def pinned_scratch(context: DeviceContext, nbytes: int) -> Scratch:
+    """Like `host_buffer`, but outside its bound: for a caller whose copy may need one itself."""
+    return Scratch(allocate_pinned(context, buffer_size(nbytes)), nbytes)
+
+
+class Scratch:
+    """Returns an allocation after a `with` block, even if an exception still refers to it."""
+
+    def __init__(self, allocation: Allocation, nbytes: int) -> None:
+        self._view = flat_view(allocation, 0, nbytes, BYTE, False)
+
+    def __enter__(self) -> StridedView:
+        return self._view
+
+    def __exit__(self, *exception: object) -> None:
+        self._view.allocation.release()

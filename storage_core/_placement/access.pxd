@@ -1,0 +1,28 @@
+# The C types of access.py, for the compiled core.
+
+cimport cython
+from storage_core._memory.guards cimport GuardSet
+from storage_core._memory.ordering cimport hold_back_native_scopes, note, wait_for
+from storage_core._memory.view cimport StridedView
+from storage_core._device.context cimport DeviceContext
+from storage_core._device.streams cimport StreamState
+
+@cython.final
+cdef class Access(GuardSet):
+    @cython.locals(view=StridedView, pinned_for=DeviceContext)
+    cpdef begin(self, timeout=*, bint bring_back=*)
+
+    @cython.locals(view=StridedView)
+    cpdef begin_for_user(self, StreamState stream, timeout=*)
+
+    @cython.locals(view=StridedView, stream=StreamState, context=DeviceContext)
+    cpdef end(self)
+
+@cython.locals(stream=StreamState)
+cpdef bint submit(
+    DeviceContext context, StridedView target, StridedView source, function, tuple arguments, int then=*,
+    bint is_partial=*
+) except -1
+
+cdef _note_step(DeviceContext context, StreamState stream, StridedView target, StridedView source)
+cdef _record_after_kernels(DeviceContext context, StreamState stream, tuple views)

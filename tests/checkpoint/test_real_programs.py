@@ -1,0 +1,152 @@
+"""Checkpoints in a real S3 server, and from llama.cpp. `nox -s checkpoints` installs both."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import time
+from contextlib import ExitStack
+
+import numpy as np
+import pytest
+
+import storage_core as sc
+from tests.checkpoint.models import write_smollm_gguf
+from tests.checkpoint.samples import MIB, contents, noise, write_shards
+from tests.checkpoint.writers import KINDS, write
+from tests.support.parts import missing, need_module
+
+pytestmark = pytest.mark.programs
+
+ARRAYS = {"w": noise((5 * MIB // 256, 256), "float32"), "n": noise((3,), "int64")}
+KEY, SECRET = "test-key", "test-secret"
+PORTS = [
+    f"-{part}.port{api}" for part in ("master", "volume", "filer", "s3") for api in ("", ".grpc")
+]
+
+
+def program(name):
+    return shutil.which(name, path=os.environ.get("PROGRAMS")) or missing(f"{name} is missing")
+
+
+def free_ports(count):
+    with ExitStack() as stack:
+        held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [each.getsockname()[1] for each in held]
+
+
+@pytest.fixture(scope="module")
+def s3(tmp_path_factory):
+    """Start SeaweedFS with one bucket, and give its file system and the options that reach it."""
+    s3fs, folder = need_module("s3fs"), tmp_path_factory.mktemp("seaweedfs")
+    credentials = [{"accessKey": KEY, "secretKey": SECRET}]
+    identity = {"name": "test", "credentials": credentials, "actions": ["Admin"]}
+    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+    ports = dict(zip(PORTS, free_ports(len(PORTS)), strict=True))
+    command = [
+        *(
+            program("weed"),
+            "server",
+            "-s3",
+            "-s3.config=s3.json",
+            "-s3.port.iceberg=0",
+            f"-dir={folder}",
+        ),
+        # Without these it would listen on the outer address, and report to its makers.
+        *("-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false"),
+        *("-s3.ip.bind=127.0.0.1", "-master.volumeSizeLimitMB=256"),
+        *(f"{flag}={port}" for flag, port in ports.items()),
+    ]
+    options = {
+        "key": KEY,
+        "secret": SECRET,
+        "endpoint_url": f"http://127.0.0.1:{ports['-s3.port']}",
+    }
+    with pytest.MonkeyPatch.context() as patch, open(folder / "log", "w") as log:
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        server = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
+        try:
+            deadline = time.monotonic() + 90
+            while True:
+                try:
+                    socket.create_connection(("127.0.0.1", ports["-s3.port"])).close()
+                    break
+                except ConnectionRefusedError:
+                    assert server.poll() is None, (folder / "log").read_text()
+                    assert time.monotonic() < deadline, "SeaweedFS did not start"
+                    time.sleep(0.2)
+            system = s3fs.S3FileSystem(**options, skip_instance_cache=True)
+            system.mkdir("models")
+            yield system, options
+        finally:
+            server.kill()
+            server.wait()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_format_loads_from_s3_whole_and_in_part(s3, tmp_path, kind):
+    system, options = s3
+    system.put(str(write(kind, tmp_path / "file", ARRAYS)), f"models/{kind}")
+    with sc.Checkpoint(f"s3://models/{kind}", storage_options=options) as file:
+        assert contents(file.load()) == contents(ARRAYS)
+        rows = file.load(slices={"w": np.s_[9000:9100]})["w"]
+    assert rows.tobytes() == ARRAYS["w"][9000:9100].tobytes()
+
+
+def test_a_folder_of_shards_loads_from_s3(s3, tmp_path):
+    system, options = s3
+    write_shards(tmp_path, {"a": {"w": ARRAYS["w"]}, "b": {"n": ARRAYS["n"]}})
+    for name in os.listdir(tmp_path):
+        system.put(str(tmp_path / name), f"models/folder/{name}")
+    for url in ("s3://models/folder", "s3://models/folder/"):
+        assert contents(sc.load(url, storage_options=options)) == contents(ARRAYS)
+
+
+def test_a_missing_object_a_wrong_key_and_a_replaced_object_are_errors(s3, path):
+    system, options = s3
+
+    def upload(step):
+        sc.save(path, {"w": ARRAYS["w"][::step]})
+        system.put(str(path), "models/changing")
+
+    upload(1)
+    with pytest.raises(FileNotFoundError, match="s3://models/absent"):
+        sc.load("s3://models/absent", storage_options=options)
+    with pytest.raises(PermissionError, match="s3://models/changing"):
+        sc.load("s3://models/changing", storage_options={**options, "secret": "wrong"})
+    with pytest.raises((sc.FileFormatError, OSError), match=r"changed while|no longer exist"):
+        sc.load(
+            "s3://models/changing",
+            storage_options=options,
+            progress=lambda done, _: done or upload(-1),
+        )
+    reloaded = sc.load("s3://models/changing", storage_options=options)
+    assert contents(reloaded) == contents({"w": ARRAYS["w"][::-1]})
+
+
+def test_a_model_that_llama_cpp_quantized_and_split_loads_as_the_gguf_package_reads_it(tmp_path):
+    gguf, folder = need_module("gguf"), tmp_path / "splits"
+    plain, quantized = write_smollm_gguf(tmp_path / "f16.gguf"), tmp_path / "q.gguf"
+    folder.mkdir()
+    subprocess.run([program("llama-quantize"), plain, quantized, "Q4_K_M", "2"], check=True)
+    split = [
+        program("llama-gguf-split"),
+        "--split-max-tensors",
+        "100",
+        quantized,
+        folder / "smollm-Q4_K_M",
+    ]
+    subprocess.run(split, check=True)
+    assert len(os.listdir(folder)) == 3
+    theirs = gguf.GGUFReader(quantized)
+    with sc.Checkpoint(folder, variant="Q4_K_M") as file:
+        raw, decoded = file.load(), file.load(dtype="float32")
+        assert list(file) == [tensor.name for tensor in theirs.tensors]
+        assert {"Q4_K", "Q6_K"} <= {info.encoding for info in file.values()}
+        for key, field in theirs.fields.items():
+            assert key.startswith("GGUF.") or file.metadata[key] == field.contents()
+    for tensor in theirs.tensors:
+        assert np.array_equal(raw[tensor.name].numpy(), tensor.data)
+        expected = gguf.dequantize(tensor.data, tensor.tensor_type)
+        assert np.array_equal(decoded[tensor.name].numpy(), expected)
