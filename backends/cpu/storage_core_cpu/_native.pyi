@@ -68,6 +68,19 @@ def copy_batch(
     nbytes: int,
     stream: None,
 ) -> None: ...
+def decode_blocks(
+    target: Buffer, dtype: str, source: Buffer, encoding: str
+) -> NotImplementedType | None: ...
+def decode_scaled(
+    target: Buffer,
+    dtype: str,
+    source: Buffer,
+    encoding: str,
+    scales: Buffer,
+    shape: tuple[int, int],
+    block: tuple[int, int],
+    origin: tuple[int, int],
+) -> NotImplementedType | None: ...
 def set_threads(count: int, /) -> None: ...
 def kernel_sets() -> list[str]: ...
 def use_kernels(name: str, /) -> None: ...

@@ -76,6 +76,26 @@ static void convert_every_value(const Kernels *kernels) {
     }
 }
 
+/* Compares the last piece with what it gives alone, under the last scale. */
+static void decode(const Kernels *kernels, Dtype dtype, Encoding encoding, Span rows, Span columns,
+                   size_t skew) {
+    Piece piece = piece_of(encoding);
+    columns.length += -columns.length % piece.count;
+    size_t count = rows.length * columns.length, size = size_of(dtype);
+    size_t nbytes = encoded_bytes(encoding, count), scales = blocks_in(rows) * blocks_in(columns);
+    Buffer target = buffer(count * size, skew), source = buffer(nbytes, skew * 3 % 64);
+    Buffer grid = buffer(scales * 4, skew);
+    run_decode(kernels, (Decoding){target.start, dtype, source.start, encoding, count,
+                                   (Scales){grid.start, rows, columns}});
+
+    char last[256 * 8];
+    Scales scale = {grid.start + (scales - 1) * 4, {1, 1}, {piece.count, piece.count}};
+    run_decode(kernels, (Decoding){last, dtype, source.start + nbytes - piece.nbytes, encoding,
+                                   piece.count, scale});
+    assert(memcmp(target.start + (count - 1) * size, last + (piece.count - 1) * size, size) == 0);
+    free(target.base), free(source.base), free(grid.base);
+}
+
 /* Makes a buffer for one end of a strided copy, and gives its first and last elements. */
 static Buffer strided_buffer(const Layout *layout, bool is_target, size_t skew, char **first,
                              char **last) {
@@ -137,6 +157,10 @@ static void small_jobs(const Kernels *kernels, size_t skew) {
         convert(kernels, count % DTYPE_COUNT, count / 7 % DTYPE_COUNT, count, skew);
         batch(kernels, 5, count, skew);
     }
+    for (Encoding encoding = 0; encoding < ENCODING_COUNT; encoding++)
+        for (size_t n = 1; n < 3000; n += n / 2 + 1)
+            decode(kernels, F64 + n % 4, encoding, (Span){1 + n % 7, 3, n % 3},
+                   (Span){n, 1 + n % 37, n % 37 / 2}, skew);
     convert_every_pair(kernels, 31, skew);
     convert_every_pair(kernels, 577, skew);
     gather(kernels, (View){4, 2, {301, 256}, {1, 301}}, skew);
@@ -159,6 +183,7 @@ static void streamed_jobs(const Kernels *kernels) {
     convert(kernels, E4M3FN, F64, STREAM_FROM / 9 + 13, 1);
     convert(kernels, I64, BF16, STREAM_COPY_FROM / 10 + 13, 8);
     convert(kernels, F16, F32, STREAM_FROM / 6 + 13, 12);
+    decode(kernels, F64, IN_E2M1, (Span){STREAM_COPY_FROM / 8000, 128, 5}, (Span){1002, 16, 3}, 0);
     gather(kernels, (View){8, 2, {1171, 1168}, {1, 1171}}, 0);
     gather(kernels, (View){1, 2, {1024, 10496}, {1, -1024}}, 0);
     gather(kernels, (View){16, 2, {811, 821}, {1, 811}}, 17);

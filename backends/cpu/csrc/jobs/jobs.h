@@ -36,6 +36,31 @@ typedef struct {
     size_t count, nbytes;
 } Batch;
 
+/* One axis of a tile, which begins `origin` elements into the first of the blocks that cover it. */
+typedef struct {
+    size_t length, block, origin;
+} Span;
+
+/* A float32 for each block that a tile touches, in C order. They may be misaligned. */
+typedef struct {
+    const char *grid;
+    Span rows, columns;
+} Scales;
+
+/* `count` elements, in whole pieces, for a float dtype of 16 bits or more. */
+typedef struct {
+    char *target;
+    Dtype dtype;
+    const char *source;
+    Encoding encoding;
+    size_t count;
+    Scales scales; /* Only for an encoding that needs them. */
+} Decoding;
+
+INLINE size_t blocks_in(Span span) {
+    return span.length ? (span.origin + span.length - 1) / span.block + 1 : 0;
+}
+
 INLINE int64_t offset_at(const char *offsets, size_t index) {
     int64_t offset;
     memcpy(&offset, offsets + index * sizeof offset, sizeof offset);
@@ -46,6 +71,8 @@ void run_copy(const Kernels *kernels, char *target, const char *source, size_t n
 
 void run_convert(const Kernels *kernels, char *target, Dtype dtype, const char *source,
                  Dtype source_dtype, size_t count);
+
+void run_decode(const Kernels *kernels, Decoding work);
 
 /* `period`, the length of the pattern, divides 16. */
 void run_fill(const Kernels *kernels, char *target, size_t nbytes, const char *pattern,

@@ -225,6 +225,10 @@ SIMD INLINE Words add_f32(Words a, Words b) {
     return _mm256_castps_si256(_mm256_add_ps(as_floats(a), as_floats(b)));
 }
 
+SIMD INLINE Words multiply_f32(Words a, Words b) {
+    return _mm256_castps_si256(_mm256_mul_ps(as_floats(a), as_floats(b)));
+}
+
 SIMD INLINE Words i32_to_f32(Words a) {
     return _mm256_castps_si256(_mm256_cvtepi32_ps(a));
 }

@@ -5,5 +5,5 @@
 
 #include "kernels/steps.h"
 
-const StepTable avx2_steps = {{EACH_STEP(AS_ENTRY)}};
+const StepTable avx2_steps = STEP_TABLE;
 #endif

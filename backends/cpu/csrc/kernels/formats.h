@@ -54,6 +54,7 @@ enum { HAS_INFINITY = 0x7c, NAN_ON_TOP = 0x7f, NAN_FOR_NEGATIVE_ZERO = 0x80 };
 #define E4M3FNUZ_FORMAT ((Float8){3, 8, NAN_FOR_NEGATIVE_ZERO})
 #define E5M2_FORMAT ((Float8){2, 15, HAS_INFINITY})
 #define E5M2FNUZ_FORMAT ((Float8){2, 16, NAN_FOR_NEGATIVE_ZERO})
+#define E2M1_FORMAT ((Float8){1, 1, NAN_ON_TOP}) /* Its codes never reach the top. */
 
 /* Only the low byte of the result counts. A NaN overflows. */
 SIMD INLINE Words number_to_f8(Words x, Float8 format) {

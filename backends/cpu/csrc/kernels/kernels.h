@@ -8,6 +8,7 @@
 #pragma once
 
 #include "kernels/dtypes.h"
+#include "kernels/encodings.h"
 
 enum {
     LINE = 64,
@@ -53,9 +54,14 @@ enum {
  * It prefetches the source `ahead` bytes early. To stream, the target must begin on a line. */
 typedef void Step(char *target, const char *source, size_t count, size_t ahead, bool stream);
 
-/* By source and then target. Most pairs have no step of their own. */
 typedef struct {
+    /* By source and then target. Most pairs have no step of their own. */
     Step *between[DTYPE_COUNT][F32_ODD + 1];
+    /* To float32, from whole pieces. */
+    Step *decode[ENCODING_COUNT];
+    /* Multiplies `first_run` values by the first float32 in `scales`, and each `run` by the next.
+     */
+    void (*multiply)(float *values, size_t count, const char *scales, size_t first_run, size_t run);
 } StepTable;
 
 typedef struct {

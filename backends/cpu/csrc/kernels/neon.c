@@ -32,7 +32,7 @@ INLINE void store_squares(char *target, Vector vector) {
 #include "kernels/steps.h"
 #include "kernels/transpose.h"
 
-static const StepTable steps = {{EACH_STEP(AS_ENTRY)}};
+static const StepTable steps = STEP_TABLE;
 
 static void pack(Tile tile) {
     pack_with_vectors(tile);

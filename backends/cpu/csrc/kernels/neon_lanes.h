@@ -176,6 +176,10 @@ INLINE Words add_f32(Words a, Words b) {
     return vreinterpretq_u32_f32(vaddq_f32(as_floats(a), as_floats(b)));
 }
 
+INLINE Words multiply_f32(Words a, Words b) {
+    return vreinterpretq_u32_f32(vmulq_f32(as_floats(a), as_floats(b)));
+}
+
 INLINE Words i32_to_f32(Words a) {
     return vreinterpretq_u32_f32(vcvtq_f32_s32(vreinterpretq_s32_u32(a)));
 }

@@ -168,6 +168,10 @@ INLINE Words add_f32(Words a, Words b) {
     return float_bits(as_float(a) + as_float(b));
 }
 
+INLINE Words multiply_f32(Words a, Words b) {
+    return float_bits(as_float(a) * as_float(b));
+}
+
 INLINE Words i32_to_f32(Words a) {
     return float_bits((float)(int32_t)a);
 }

@@ -2,4 +2,4 @@
 
 #include "kernels/steps.h"
 
-const StepTable portable_steps = {{EACH_STEP(AS_ENTRY)}};
+const StepTable portable_steps = STEP_TABLE;

@@ -1,6 +1,6 @@
 /* The steps that conversions are chained from: each is a load, some arithmetic and a store.
  *
- * A set includes its lanes and then this file, and fills its StepTable with EACH_STEP(AS_ENTRY).
+ * A set includes its lanes and then this file, and fills its StepTable with STEP_TABLE.
  * jobs/convert.c finds the chain for a pair that has no step of its own.
  */
 #pragma once
@@ -108,3 +108,7 @@ SIMD INLINE void read_ahead(const char *source, size_t nbytes, size_t ahead) {
 #define AS_ENTRY(from, to, store, value) [from][to] = from##_to_##to,
 
 EACH_STEP(AS_FUNCTION)
+
+#include "kernels/decoders.h"
+
+#define STEP_TABLE {{EACH_STEP(AS_ENTRY)}, {EACH_ENCODING(AS_DECODER)}, multiply}

@@ -75,8 +75,7 @@ int add_dtypes(PyObject *module) {
     return status;
 }
 
-/* Returns false, with no exception if `name` is merely a dtype that has no kernels. */
-static bool find_dtype(PyObject *name, Dtype *dtype) {
+bool find_dtype(PyObject *name, Dtype *dtype) {
     PyObject *number = PyDict_GetItemWithError(dtype_numbers, name);
     if (number)
         *dtype = (Dtype)PyLong_AsLong(number);

@@ -57,6 +57,8 @@ static PyMethodDef functions[] = {
     {"gather", AS_FASTCALL(native_gather), "Pack strided elements into C order."},
     {"copy_strided", AS_FASTCALL(native_copy_strided), "Copy between two strided layouts."},
     {"copy_batch", AS_FASTCALL(native_copy_batch), "Copy many pieces of one size."},
+    {"decode_blocks", AS_FASTCALL(native_decode_blocks), "Decode GGUF's blocks to floats."},
+    {"decode_scaled", AS_FASTCALL(native_decode_scaled), "Multiply codes by a grid of scales."},
     {"set_threads", set_threads, METH_VARARGS, "Set how many threads may share one job."},
     {"kernel_sets", list_kernel_sets, METH_NOARGS, "Name the sets that run here, default first."},
     {"use_kernels", use_kernels, METH_VARARGS, "Make later jobs use the named kernel set."},

@@ -29,6 +29,8 @@ FASTCALL(native_locate);
 
 /* flat.c */
 int add_dtypes(PyObject *module);
+/* Returns false, with no exception if `name` is merely a dtype that has no kernels. */
+bool find_dtype(PyObject *name, Dtype *dtype);
 FASTCALL(block_write);
 FASTCALL(block_read);
 FASTCALL(block_copy_from);
@@ -38,6 +40,10 @@ FASTCALL(native_convert);
 /* strided.c */
 FASTCALL(native_copy_strided);
 FASTCALL(native_gather);
+
+/* decode.c */
+FASTCALL(native_decode_blocks);
+FASTCALL(native_decode_scaled);
 
 /* batch.c */
 FASTCALL(native_copy_batch);
