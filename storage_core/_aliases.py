@@ -1,45 +1,24 @@
-"""Keeps the module names that stored pickles spell out.
-
-A pickle of a class or function names the module that defined it. Public names now say
-`storage_core`, and this table serves the modules of the first release.
-"""
+"""Keeps the module names under which the first release pickled its records."""
 
 from __future__ import annotations
 
-import importlib
 import sys
 from types import ModuleType
 
-_PUBLIC = "storage_core"
-# Each old module, with the names that it defined and where each is now.
-_MOVED: dict[str, dict[str, tuple[str, str]]] = {
-    module: {name: (_PUBLIC, name) for name in names.split()}
-    for module, names in {
-        "access": "NativeView",
-        "accounting": "MemoryStats empty_cache memory_stats reset_peak set_limit",
-        "constructors": "asstorage astensor empty from_dlpack from_native full zeros",
-        "device": "Device",
-        "files": "load save",
-        "files.loading": "load",
-        "files.saving": "save",
-        "interop": "",
-        "registry": "BackendStatus backends devices",
-        "registry.kinds": "BackendStatus backends devices",
-        "sharing": "to_shared",
-        "sharing.copying": "to_shared",
-        "storage": "Storage",
-        "streams": "Stream runtime stream synchronize",
-        "tensor": "Tensor",
-        "tracing": "Trace trace",
-        "tracing.recording": "Trace trace",
-    }.items()
-} | {
-    "builtin": {},
-    "builtin.plain": {"PlainBackend": ("storage_core._device.plain", "PlainBackend")},
-    "cli": {"main": ("storage_core._cli", "main")},
-    # A pickle of an inherited method names the base class.
-    "interop.exportable": {"Exportable": ("storage_core._interop.exportable", "Exportable")},
-    "movable": {"Movable": ("storage_core._api.array", "BaseArray")},
+_RECORDS = "storage_core._tracing.records"
+# Each old module, and where each of its classes is now. Python imports a module's parent first.
+_MOVED: dict[str, dict[str, str]] = {
+    "access": {"NativeView": "storage_core:NativeView"},
+    "accounting": {"MemoryStats": "storage_core:MemoryStats"},
+    "registry": {},
+    "registry.kinds": {"BackendStatus": "storage_core:BackendStatus"},
+    "tracing": {},
+    "tracing.recording": {"Trace": "storage_core:Trace"},
+    "tracing.records": {
+        "Lease": f"{_RECORDS}:Lifetime",
+        "Site": f"{_RECORDS}:Site",
+        "Transfer": f"{_RECORDS}:Transfer",
+    },
 }
 
 
@@ -48,7 +27,9 @@ class _OldModule(ModuleType):
         moved = _MOVED[self.__name__.removeprefix("storage_core.")].get(name)
         if moved is None:
             raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(moved[0]), moved[1])
+        import pkgutil
+
+        return pkgutil.resolve_name(moved)
 
 
 def install() -> None:

@@ -27,6 +27,10 @@ class Trace:
         self._began: float | None = None
         self._ended: float | None = None
 
+    def __setstate__(self, state: dict[str, object]) -> None:
+        """Open a pickle. The first release called the lifetimes leases."""
+        vars(self).update({key.replace("_leases", "_lifetimes"): state[key] for key in state})
+
     def __enter__(self) -> Self:
         if self._began is not None:
             raise InvalidArgumentError("A trace records one `with` block. Call trace() again.")

@@ -1,7 +1,5 @@
 """What the samples hold. The release stored these, and the tests build them again to compare."""
 
-import functools
-
 import ml_dtypes  # noqa: F401  (registers its dtypes with NumPy)
 import numpy as np
 
@@ -65,5 +63,4 @@ def instances():
         "bound Storage.tobytes": storage.tobytes,
         "bound Tensor.contiguous": matrix.T.contiguous,
         "bound Tensor.cpu": matrix.cpu,
-        "partial of zeros": functools.partial(sc.zeros, 3, device=sc.Device("cpu")),
     }

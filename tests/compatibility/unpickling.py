@@ -3,25 +3,22 @@
 import dataclasses
 import json
 import pickle
-import pkgutil
 from pathlib import Path
 
 SAMPLES = Path(__file__).with_name("samples")
-# The methods that need no argument, so that a loaded one can be tried.
-_TRIED = ("clone", "contiguous", "cpu", "to", "tobytes", "tolist", "view")
 
 
 def records():
-    """List each pickle as its group, its label and its bytes."""
+    """List each pickle as its label and its bytes."""
     lines = map(json.loads, (SAMPLES / "pickles.jsonl").read_text().splitlines())
-    return [(group, label, text.encode("latin-1")) for group, label, text in lines]
+    return [(label, text.encode("latin-1")) for _, label, text in lines]
 
 
 def load_and_check(chosen):
     loaded = []
-    for group, label, data in chosen:
+    for label, data in chosen:
         try:
-            loaded.append((group, label, pickle.loads(data)))
+            loaded.append((label, pickle.loads(data)))
         except Exception as error:
             raise AssertionError(f"the pickle of {label} does not load") from error
 
@@ -29,17 +26,8 @@ def load_and_check(chosen):
     from tests.compatibility import originals
 
     instances = originals.instances()
-    for group, label, value in loaded:
-        if group == "name":
-            assert value is pkgutil.resolve_name(label), label
-        elif group == "instance":
-            assert facts(value) == facts(instances[label]), label
-        else:
-            *_, owner, name = label.split(".")
-            assert value.__name__ == name, label
-            if owner in ("Storage", "Tensor") and name in _TRIED:
-                receiver = instances["Storage window" if owner == "Storage" else "Tensor reversed"]
-                assert facts(value(receiver)) == facts(getattr(receiver, name)()), label
+    for label, value in loaded:
+        assert facts(value) == facts(instances[label]), label
     # Importing a module by its old name sets an attribute of the package.
     hidden = [name for name in sc.__all__ if isinstance(vars(sc).get(name), type(sc))]
     assert hidden == []

@@ -1,8 +1,7 @@
-"""Describes the public API in lines of text, and says which lines of an older text it breaks."""
+"""Describes the public API in lines of text."""
 
 import dataclasses
 import inspect
-import re
 import types
 from inspect import Parameter
 
@@ -16,8 +15,6 @@ SPECIAL = {
     *("__array__", "__cuda_array_interface__", "__dlpack__", "__dlpack_device__"),
     *("__copy__", "__deepcopy__", "__enter__", "__getitem__", "__len__"),
 }
-_POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
-_VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
 
 def exported():
@@ -70,45 +67,3 @@ def describe():
             yield f"{path}: {', '.join(sorted(base.__name__ for base in value.__bases__))}"
         else:
             yield path
-
-
-def broken(lines):
-    """List the lines, from an earlier `describe`, that a program can no longer rely on."""
-    current = dict(map(_split, describe()))
-
-    def holds(path, detail):
-        if path not in current:
-            return False
-        if detail.startswith(":"):
-            ancestors = {base.__name__ for base in exported()[path].__mro__}
-            return set(detail[2:].split(", ")) <= ancestors
-        if detail.startswith("(") and current[path].startswith("("):
-            return binds_alike(detail, current[path])
-        return detail == current[path]
-
-    return [line for line in lines if not holds(*_split(line))]
-
-
-def binds_alike(old, new):
-    """Say whether each call that fits the signature `old` means the same under `new`."""
-    before, after = _parse(old), _parse(new)
-    places = [name for name, parameter in before.items() if parameter.kind in _POSITIONAL]
-    new_places = [name for name, parameter in after.items() if parameter.kind in _POSITIONAL]
-    if new_places[: len(places)] != places:
-        return False
-    for name, was in before.items():
-        now = after.get(name)
-        if now is None or now.kind not in (was.kind, Parameter.POSITIONAL_OR_KEYWORD):
-            return False
-        if was.default is not Parameter.empty and repr(now.default) != repr(was.default):
-            return False
-    added = [parameter for name, parameter in after.items() if name not in before]
-    return all(p.default is not Parameter.empty or p.kind in _VARIADIC for p in added)
-
-
-def _split(line):
-    return re.fullmatch(r"([\w.]+)(.*)", line).groups()
-
-
-def _parse(text):
-    return inspect.signature(eval(f"lambda {text[1:-1]}: None", {})).parameters

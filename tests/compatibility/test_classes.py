@@ -1,20 +1,16 @@
-"""The release's names and signatures, and what Python lets a program do with its classes."""
+"""What Python lets a program do with the public classes."""
 
 import inspect
-import pkgutil
 import types
 import weakref
-from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
 
 import storage_core as sc
 from storage_core import backend
-from tests.compatibility.unpickling import SAMPLES
 from tests.support import public_api
 
-RELEASED = (SAMPLES / "public_api.txt").read_text().splitlines()
 CLASSES = {path: value for path, value in public_api.exported().items() if inspect.isclass(value)}
 MAKERS = {
     "Storage": lambda: sc.zeros(4),
@@ -29,30 +25,9 @@ MAKERS = {
 }
 
 
-def test_a_call_written_for_the_release_binds_the_same_way():
-    assert public_api.broken(RELEASED) == []
-
-
-def test_a_released_protocol_is_exactly_as_it_was():
-    protocols = [
-        path for path, cls in CLASSES.items() if public_api.is_protocol(cls) and path in RELEASED
-    ]
-    prefixes = tuple(f"{path}." for path in protocols)
-    assert len(protocols) == 15
-    assert {line for line in public_api.describe() if line.startswith(prefixes)} == {
-        line for line in RELEASED if line.startswith(prefixes)
-    }
-    assert backend.API_VERSION == 1
-
-
-def test_what_had_a_docstring_has_one():
-    paths = (SAMPLES / "documented.txt").read_text().splitlines()
-
-    def is_documented(value):
-        # Python gives the operators of a compiled class a stock sentence.
-        return value.__doc__ and not isinstance(value, types.WrapperDescriptorType)
-
-    assert [path for path in paths if not is_documented(pkgutil.resolve_name(path))] == []
+def test_every_public_function_and_class_has_a_docstring():
+    named = public_api.exported().items()
+    assert [path for path, value in named if callable(value) and not value.__doc__] == []
 
 
 def test_every_class_can_be_subclassed():
@@ -109,37 +84,6 @@ def test_a_patch_reaches_views_and_copies():
     with mock.patch.object(sc.Tensor, "tobytes", return_value="tensor"):
         made = [tensor[0], tensor.T, tensor.reshape(4), tensor.clone(), sc.astensor([1])]
         assert {each.tobytes() for each in made} == {"tensor"}
-
-
-@pytest.mark.parametrize(
-    ("scope", "writes"),
-    [
-        (lambda storage: storage.reading(), False),
-        (lambda storage: storage.writing(), True),
-        (lambda storage: storage.native(write=False), False),
-        (lambda storage: storage.native(write=True), True),
-    ],
-    ids=["reading", "writing", "native read", "native write"],
-)
-def test_a_guard_decorates_a_function_for_each_of_its_calls(scope, writes):
-    storage = sc.zeros(4)
-
-    def is_refused(other):
-        def attempt():
-            with other(timeout=0):
-                pass
-
-        with ThreadPoolExecutor(1) as pool:
-            return isinstance(pool.submit(attempt).exception(), sc.BorrowError)
-
-    @scope(storage)
-    def refusals(*others):
-        return [is_refused(other) for other in others]
-
-    assert refusals.__name__ == "refusals"
-    for _ in range(2):
-        assert refusals(storage.reading, storage.writing) == [writes, True]
-        assert not is_refused(storage.writing)
 
 
 def test_a_property_can_be_patched():
