@@ -23,11 +23,12 @@ NDArray: TypeAlias = npt.NDArray[Any]
 
 _INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
 _COMPLEX = ("complex64", "complex128")
-# The `Convert` protocol was published before these, and is never given them.
-LATER_NAMES = frozenset({"float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e8m0fnu"})
-_EXTENDED = ("bfloat16", "float8_e4m3fn", "float8_e5m2", *sorted(LATER_NAMES))
+_RARE = frozenset({"float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e8m0fnu"})
+_EXTENDED = ("bfloat16", "float8_e4m3fn", "float8_e5m2", *sorted(_RARE))
 _FLOATING = ("float16", "float32", "float64", *_EXTENDED)
 NAMES = ("bool", *_INTEGERS, *_FLOATING, *_COMPLEX)
+# What a backend's `Convert` is given unless it lists its own. Put a new dtype in `_RARE`.
+DEFAULT_CONVERTIBLE = frozenset(NAMES) - _RARE
 
 # The `struct` codes that pack a Python number to the same bits as NumPy does.
 _PACK_CODES = dict(zip((*_INTEGERS, "float16", "float32", "float64"), "bhiqBHIQefd", strict=True))

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from storage_core._base.dtypes import LATER_NAMES, name_of
+from storage_core._base.dtypes import name_of
 from storage_core._base.sizes import aligned
 from storage_core._copy import routes, staging
 from storage_core._device.context import DeviceContext
@@ -70,10 +70,8 @@ def convert_beyond_link(target: StridedView, source: StridedView, flags: int) ->
 
 
 def _kernel_for(context: DeviceContext, name: str, source_name: str) -> Convert | None:
-    if name not in LATER_NAMES and source_name not in LATER_NAMES:
-        return context.convert
-    kernel = context.extended_convert
-    return kernel if kernel is not None and {name, source_name} <= set(kernel.dtypes) else None
+    known = context.convertible
+    return context.convert if name in known and source_name in known else None
 
 
 def _convert_on_device(target: StridedView, source: StridedView) -> bool:

@@ -65,9 +65,7 @@ def _only_interleaved(target: StridedView, source: StridedView) -> bool:
 
 def _can_gather(context: DeviceContext) -> bool:
     """Say whether a device can pack elements in its own memory, with a kernel or with NumPy."""
-    return not (
-        context.gather is None and context.strided_copy is None and context.host_memory is None
-    )
+    return context.strided_copy is not None or context.host_memory is not None
 
 
 def _copy_on_device(target: StridedView, source: StridedView) -> bool:
@@ -77,18 +75,6 @@ def _copy_on_device(target: StridedView, source: StridedView) -> bool:
     if target.is_contiguous and source.is_contiguous:
         routes.copy_disjoint(target, source)
         return True
-    if target.is_contiguous and context.gather is not None:
-        arguments = (
-            handle,
-            target.start,
-            source_handle,
-            source.start,
-            source.itemsize,
-            source.shape,
-            source.strides,
-        )
-        if submit(context, target, source, context.gather.gather, arguments):
-            return True
     if context.strided_copy is not None:
         both = (
             handle,

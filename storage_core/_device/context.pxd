@@ -7,7 +7,7 @@ from storage_core._device.streams cimport StreamState
 cdef class DeviceContext:
     cdef dict __dict__
     cdef public object device, spiller, pool, pinned_pool, events_with_memory, entered
-    cdef public object host_memory, adoption, fill, convert, gather, strided_copy
+    cdef public object host_memory, adoption, fill, convert, convertible, strided_copy
     cdef public dict allocations
     cdef public StreamState default_stream, all_streams
     cdef public bint is_host, is_meta, inherited, has_many_streams

@@ -15,6 +15,7 @@ from weakref import WeakValueDictionary
 
 from storage_core import backend as protocols
 from storage_core._base.device import Device
+from storage_core._base.dtypes import DEFAULT_CONVERTIBLE
 from storage_core._base.fork import inherited_error
 from storage_core._base.locks import new_lock
 from storage_core._device import protocol
@@ -97,11 +98,10 @@ class DeviceContext:
         self.dlpack: protocols.DLPack | None = found[protocols.DLPack]
         self.fill: protocols.Fill | None = found[protocols.Fill]
         self.convert: protocols.Convert | None = found[protocols.Convert]
-        self.gather: protocols.Gather | None = found[protocols.Gather]
+        self.convertible = frozenset(getattr(self.convert, "dtypes", DEFAULT_CONVERTIBLE))
         self.strided_copy: protocols.StridedCopy | None = found[protocols.StridedCopy]
         self.write_mapping: protocols.WriteMapping | None = found[protocols.WriteMapping]
         self.batch_copy: protocols.BatchCopy | None = found[protocols.BatchCopy]
-        self.extended_convert: protocols.ExtendedConvert | None = found[protocols.ExtendedConvert]
         if self.host_memory is not None and self.info.total_bytes is None:
             self.info = dataclasses.replace(self.info, total_bytes=_host_bytes())
         if self.streams is not None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
 from typing import Any
 
 from storage_core import backend as protocols
@@ -24,20 +23,14 @@ CAPABILITIES: tuple[type, ...] = (
     protocols.DLPack,
     protocols.Fill,
     protocols.Convert,
-    protocols.Gather,
-)
-# Younger than the first backends, some of which answer every protocol with the same object.
-_LATER_CAPABILITIES: tuple[type, ...] = (
     protocols.StreamObjects,
     protocols.HostWait,
     protocols.CurrentDevice,
     protocols.StridedCopy,
     protocols.BatchCopy,
     protocols.WriteMapping,
-    protocols.ExtendedConvert,
     protocols.Compiler,
 )
-CAPABILITIES += _LATER_CAPABILITIES
 _NUMBERED_STREAMS = ("stream_number", "numbered_stream")
 _ACCEPTED_VERSIONS = range(1, API_VERSION + 1)
 
@@ -85,28 +78,14 @@ def capabilities_of(backend: Backend, device: Device, plugin: Plugin) -> dict[ty
     """Map each optional protocol to a device's implementation of it, or to None."""
     ask = getattr(backend, "capability", None)
     try:
-        declared = {p: _ask(ask, device.index, p) if ask else None for p in CAPABILITIES}
+        declared = {p: ask(device.index, p) if ask else None for p in CAPABILITIES}
     except Exception as error:
         raise refusal(plugin, device.kind, f"cannot open {device}: {describe(error)}") from error
-    for protocol in _LATER_CAPABILITIES:
-        # `convert` proves nothing, since an earlier protocol has that member too.
-        own = [name for name in _members(protocol) if name != "convert"]
-        if not any(hasattr(declared[protocol], name) for name in own):
-            declared[protocol] = None
     unused = () if declared[protocols.StreamObjects] is None else _NUMBERED_STREAMS
     for protocol, implementation in declared.items():
         if implementation is not None:
             require(protocol, implementation, plugin, device.kind, unused)
     return declared
-
-
-def _ask(capability: Callable[[int, type], object], index: int, protocol: type) -> Any:
-    try:
-        return capability(index, protocol)
-    except (KeyError, NotImplementedError):
-        if protocol in _LATER_CAPABILITIES:  # The backend lists the protocols that its author knew.
-            return None
-        raise
 
 
 def _can_be_named(kind: str) -> bool:
@@ -134,14 +113,10 @@ def _has(implementation: object, protocol: type, name: str) -> bool:
     return not inherited and hasattr(implementation, name)
 
 
-def _members(protocol: type) -> list[str]:
-    return [name for name in vars(protocol) if not name.startswith("_")]
-
-
 def require(
     protocol: type, implementation: object, plugin: Plugin, kind: str, unused: tuple[str, ...] = ()
 ) -> None:
-    needed = [name for name in _members(protocol) if name not in unused]
+    needed = [name for name in vars(protocol) if not name.startswith("_") and name not in unused]
     if missing := [name for name in needed if not _has(implementation, protocol, name)]:
         raise refusal(
             plugin,

@@ -193,7 +193,11 @@ class Fill(Protocol):
 
 
 class Convert(Protocol):
-    """Converts between dtypes on the device, to the same bits as NumPy's `astype`."""
+    """Converts between dtypes on the device, to the same bits as NumPy's `astype`.
+
+    It may have `dtypes`, a set of names, and is then given only pairs of those. Without it, it is
+    given every dtype but the two fnuz types and float8_e8m0fnu, and none that the core gains.
+    """
 
     def convert(
         self,
@@ -208,35 +212,12 @@ class Convert(Protocol):
     ) -> NotImplementedType | None:
         """Convert `count` elements. The dtypes are two different names, such as "bfloat16".
 
-        Each offset is a multiple of its item size, and the ranges never overlap. The dtypes that
-        were added after this protocol go to `ExtendedConvert` instead.
-        """
-
-
-class Gather(Protocol):
-    """Packs strided elements into C order on the device."""
-
-    def gather(
-        self,
-        target: Any,
-        offset: int,
-        source: Any,
-        source_offset: int,
-        itemsize: int,
-        shape: tuple[int, ...],
-        strides: tuple[int, ...],
-        stream: Any,
-    ) -> NotImplementedType | None:
-        """Pack the elements whose first is at byte `source_offset`.
-
-        `itemsize` is 1, 2, 4, 8 or 16 and divides both offsets. `strides` count elements and may be
-        zero or negative. There are 1 to 64 axes, each longer than 1, and neighbours that could be
-        merged have been. Source and target never overlap.
+        Each offset is a multiple of its item size, and the ranges never overlap.
         """
 
 
 class StridedCopy(Protocol):
-    """Copies on the device with strides on both ends, as a write into a Tensor needs."""
+    """Copies on the device with strides on both ends, to pack a Tensor or write into one."""
 
     def copy_strided(
         self,
@@ -275,27 +256,6 @@ class BatchCopy(Protocol):
         The arrays are flat, contiguous, equally long and not empty, and are valid only during the
         call. Offsets are bytes, with any alignment. No target piece overlaps any other piece.
         """
-
-
-class ExtendedConvert(Protocol):
-    """Converts the dtypes that `Convert` is never given, such as "float8_e8m0fnu"."""
-
-    @attribute
-    def dtypes(self) -> frozenset[str]:
-        """Every name that `convert` accepts. It is called only if both of a pair are here."""
-
-    def convert(
-        self,
-        target: Any,
-        offset: int,
-        dtype: str,
-        source: Any,
-        source_offset: int,
-        source_dtype: str,
-        count: int,
-        stream: Any,
-    ) -> NotImplementedType | None:
-        """Like `Convert.convert`, for a pair of which at least one is such a dtype."""
 
 
 class Compiler(Protocol):

@@ -1,6 +1,6 @@
 """The six methods of a complete backend, and the types in their signatures.
 
-A published protocol never gains members: new behaviour arrives as a new capability.
+A protocol gains no required members: new behaviour arrives as a new capability.
 """
 
 from __future__ import annotations

@@ -32,8 +32,8 @@ def window_on(spy):
         (sc.Storage.clone, ["copy_from"]),
         (lambda s: s.fill(1), ["fill"]),
         (lambda s: s.to(dtype="int8"), ["convert"]),
-        (lambda s: sc.astensor(s)[::2].clone(), ["gather"]),
-        (lambda s: sc.astensor(s)[::2].to(dtype="int8"), ["gather", "convert"]),
+        (lambda s: sc.astensor(s)[::2].clone(), ["copy_strided"]),
+        (lambda s: sc.astensor(s)[::2].to(dtype="int8"), ["copy_strided", "convert"]),
         (lambda s: s[1:].copy_from(s[:-1]), ["copy_from"] * 2),
         (lambda s: s.copy_from(s), []),
         (lambda s: s.to(f"{s.device.kind}:1"), ["copy_peer"]),
@@ -103,7 +103,7 @@ def test_staging_between_devices_is_bounded_and_overlapped(install_backend):
 @pytest.mark.parametrize("host", [(), (backend.HostMemory,)], ids=["hidden", "visible"])
 def test_fast_paths_that_decline_give_way_to_the_fallbacks(install_backend, streams, host):
     spy = Spy(install_backend, *streams, *host, *FAST_PATHS)
-    spy.declined = {"fill", "convert", "gather", "copy_peer"}
+    spy.declined = {"fill", "convert", "copy_strided", "copy_peer"}
     count = CHUNK_BYTES // 16 + 77
     expected = np.arange(count).astype("complex128")
     storage = sc.asstorage(expected, device=spy.first)

@@ -90,22 +90,34 @@ def test_a_capability_is_never_inferred_from_the_name_of_a_method(install_backen
     def undeclared(*arguments):
         raise AssertionError("called without being declared")
 
-    names = dict.fromkeys(["fill", "convert", "gather", "copy_peer", "view"], undeclared)
+    names = dict.fromkeys(["fill", "convert", "copy_strided", "copy_peer", "view"], undeclared)
     handle = type("Handle", (right.Handle,), names)
     kind = install_backend(backend_with(handle=handle, capability=lambda *_: None, **names))
     tensor = sc.astensor(sc.full(4, 1, device=kind))[::2]
     assert tensor.to(dtype="int8").to(f"{kind}:1").tobytes() == b"\1\1"
 
 
-def test_a_backend_that_lists_only_the_first_protocols_still_works(install_backend):
-    later = (backend.StridedCopy, backend.BatchCopy, backend.ExtendedConvert, backend.Compiler)
+@pytest.mark.parametrize(
+    ("listed", "given"),
+    [
+        (None, ["int8", "float16"]),
+        ({"float32", "int8", "float8_e8m0fnu"}, ["int8", "float8_e8m0fnu"]),
+    ],
+)
+def test_convert_is_given_only_the_dtypes_that_it_knows(install_backend, listed, given):
+    seen = []
 
-    def capability(self, index, protocol):
-        if protocol in later:
-            raise KeyError(protocol)
+    class Converter(without(right.Capabilities, "dtypes")):
+        def cast(self, values, dtype):
+            seen.append(dtype)
+            return values.astype(dtype)
 
-    kind = install_backend(backend_with(capability=capability))
-    assert sc.full(2, 3, device=kind).tolist() == [3, 3]
+    if listed:
+        Converter.dtypes = listed
+    storage = sc.full(2, 4, device=install_backend(backend_with(capabilities=Converter)))
+    for dtype in ("int8", "float16", "float8_e8m0fnu"):
+        assert storage.to(dtype=dtype).to_numpy().astype("float32").tolist() == [4, 4]
+    assert seen == given
 
 
 def test_each_capability_is_asked_for_once(install_backend):

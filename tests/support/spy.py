@@ -9,9 +9,8 @@ import types
 from storage_core import backend
 from tests.testing import right
 
-FAST_PATHS = (backend.Fill, backend.Convert, backend.Gather, backend.PeerCopy)
-EVERYTHING = (backend.Streams, backend.Pinning, backend.Adoption, *FAST_PATHS)
-EVERYTHING += (backend.StridedCopy, backend.BatchCopy)
+FAST_PATHS = (backend.Fill, backend.Convert, backend.StridedCopy, backend.PeerCopy)
+EVERYTHING = (backend.Streams, backend.Pinning, backend.Adoption, backend.BatchCopy, *FAST_PATHS)
 
 _LABELS = {
     right.Handle: "",
@@ -19,7 +18,7 @@ _LABELS = {
     right.Stream: "stream.",
     right.Event: "event.",
 }
-_MOVES = {"write", "read", "copy_from", "copy_peer", "fill", "convert", "gather"}
+_MOVES = {"write", "read", "copy_from", "copy_peer", "fill", "convert"}
 _MOVES |= {"copy_strided", "copy_batch"}
 
 

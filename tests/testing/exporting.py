@@ -1,6 +1,6 @@
 """Right backends with DLPack, on streams that run nothing until they must.
 
-`NumberedBackend` uses only the first release's protocols. `ObjectBackend` behaves like SYCL.
+`NumberedBackend` numbers its streams. `ObjectBackend` behaves like SYCL.
 """
 
 import ctypes
@@ -65,7 +65,9 @@ class NumberedBackend(right.QueuedBackend):
     def capability(self, index, protocol):
         if protocol is protocols.Streams:
             return self._streams
-        return None if protocol is protocols.HostMemory else self._exchange
+        members = [name for name in vars(protocol) if not name.startswith("_")]
+        offered = protocol is protocols.DLPack or hasattr(self._exchange, members[0])
+        return self._exchange if offered and protocol is not protocols.HostMemory else None
 
 
 class ObjectBackend(NumberedBackend):

@@ -10,6 +10,7 @@ from collections import deque
 import numpy as np
 
 from storage_core import backend as protocols
+from storage_core._base.dtypes import NAMES
 
 
 def submit(stream, work):
@@ -56,7 +57,7 @@ class Pinned:
 class Capabilities:
     context = "the context"
     stage_from = None
-    dtypes = frozenset({"float32", "int8", "float8_e8m0fnu", "float8_e4m3fnuz"})
+    dtypes = frozenset(NAMES)
 
     def allocate(self, nbytes):
         return Pinned(nbytes)
@@ -132,11 +133,6 @@ class Capabilities:
     def cast(self, values, dtype):
         return values.astype(dtype)
 
-    def gather(self, target, offset, source, source_offset, itemsize, shape, strides, stream):
-        item, steps = f"V{itemsize}", [stride * itemsize for stride in strides]
-        elements = np.ndarray(shape, item, source.native, source_offset, steps)
-        move(np.ndarray(shape, item, target.native, offset), elements, stream)
-
 
 class Event:
     def __init__(self, stream):
@@ -208,7 +204,8 @@ class Backend:
         return self.handle(np.full(nbytes, 0xCC, "uint8"))
 
     def capability(self, index, protocol):
-        return None if protocol in (protocols.Streams, protocols.DLPack) else self.capabilities()
+        lacking = (protocols.Streams, protocols.DLPack, protocols.StreamObjects, protocols.HostWait)
+        return None if protocol in lacking else self.capabilities()
 
 
 class QueuedBackend(Backend):

@@ -196,10 +196,17 @@ def subnormals_are_flushed(self, values, dtype):
     return values.astype(dtype)
 
 
-@fault(right.Capabilities, "gather", "gather_packs_in_c_order[reversed]", "gather puts the right")
-def gather_loses_the_sign_of_a_stride(self, *arguments):
-    *others, strides, stream = arguments
-    right.Capabilities.gather(self, *others, tuple(map(abs, strides)), stream)
+@fault(
+    right.Capabilities,
+    "copy_strided",
+    "a_strided_copy_changes_exactly_its_elements[pack reversed]",
+    "copy_strided changes exactly",
+)
+def packing_loses_the_sign_of_a_stride(self, *arguments):
+    *others, strides, itemsize, shape, stream = arguments
+    right.Capabilities.copy_strided(
+        self, *others, tuple(map(abs, strides)), itemsize, shape, stream
+    )
 
 
 @fault(
@@ -221,9 +228,9 @@ def a_batch_moves_whole_words(self, *arguments):
     right.Capabilities.copy_batch(self, *others, nbytes + -nbytes % 4, stream)
 
 
-@fault(right.Capabilities, "cast", "extended_convert_matches_astype[float8_e4m3fnuz]", "")
+@fault(right.Capabilities, "cast", "convert_matches_astype[float32]", "a conversion gives the same")
 def a_later_dtype_is_taken_for_its_namesake(self, values, dtype):
-    return values.astype(dtype.removesuffix("uz")).view(dtype)
+    return values.astype(dtype.replace("e4m3fnuz", "e4m3fn")).view(dtype)
 
 
 @fault(right.Capabilities, "problem", "a_compiler_gives_one_steady_answer", "Compiler.problem ret")

@@ -39,16 +39,6 @@ def convert(
     count: int,
     stream: None,
 ) -> NotImplementedType | None: ...
-def gather(
-    target: Block,
-    offset: int,
-    source: Block,
-    source_offset: int,
-    itemsize: int,
-    shape: tuple[int, ...],
-    strides: tuple[int, ...],
-    stream: None,
-) -> None: ...
 def copy_strided(
     target: Block,
     offset: int,

@@ -7,16 +7,14 @@ from storage_core.backend import (
     BatchCopy,
     Convert,
     DeviceInfo,
-    ExtendedConvert,
     Fill,
-    Gather,
     HostMemory,
     StridedCopy,
 )
 from storage_core_cpu import _native, machine
 from storage_core_cpu._native import Block
 
-OFFERED = (HostMemory, Adoption, Fill, Convert, ExtendedConvert, Gather, StridedCopy, BatchCopy)
+OFFERED = (HostMemory, Adoption, Fill, Convert, StridedCopy, BatchCopy)
 
 
 class CpuBackend:
@@ -50,6 +48,5 @@ class Capabilities:
     locate = staticmethod(_native.locate)
     fill = staticmethod(_native.fill)
     convert = staticmethod(_native.convert)
-    gather = staticmethod(_native.gather)
     copy_strided = staticmethod(_native.copy_strided)
     copy_batch = staticmethod(_native.copy_batch)

@@ -72,10 +72,3 @@ def geometry_of(
         else:
             merged.append(axis)
     return Geometry(target, source, merged[0].length, tuple(merged[1:]))
-
-
-def c_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    strides = [1]
-    for length in shape[:0:-1]:
-        strides.append(strides[-1] * length)
-    return tuple(reversed(strides))

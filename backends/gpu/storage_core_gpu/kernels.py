@@ -9,9 +9,8 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from storage_core.backend import BatchCopy, Convert, ExtendedConvert, Fill, Gather, StridedCopy
+from storage_core.backend import BatchCopy, Convert, Fill, StridedCopy
 from storage_core_gpu import plans
-from storage_core_gpu.geometry import c_strides
 from storage_core_gpu.plans import DTYPES, WIDEST, Launch
 from storage_core_gpu.variants import Variant
 
@@ -22,7 +21,7 @@ _pack_offsets = struct.Struct("qq").pack
 
 
 # What a `Kernels` object implements.
-CAPABILITIES = (Fill, Convert, ExtendedConvert, Gather, StridedCopy, BatchCopy)
+CAPABILITIES = (Fill, Convert, StridedCopy, BatchCopy)
 
 
 class Launcher(Protocol):
@@ -81,29 +80,6 @@ class Kernels:
             return DECLINED
         launches = plans.convert(skew, dtype, source_skew, source_dtype, count, self._group_size)
         return self._run(launches, (target, source), offset, source_offset, stream)
-
-    def gather(
-        self,
-        target: Any,
-        offset: int,
-        source: Any,
-        source_offset: int,
-        itemsize: int,
-        shape: tuple[int, ...],
-        strides: tuple[int, ...],
-        stream: Any,
-    ) -> Outcome:
-        return self.copy_strided(
-            target,
-            offset,
-            c_strides(shape),
-            source,
-            source_offset,
-            strides,
-            itemsize,
-            shape,
-            stream,
-        )
 
     def copy_strided(
         self,

@@ -8,9 +8,7 @@ from storage_core.backend import (
     Adoption,
     Convert,
     DeviceInfo,
-    ExtendedConvert,
     Fill,
-    Gather,
     Runtime,
     StorageHandle,
     StridedCopy,
@@ -48,7 +46,7 @@ class WgpuBackend:
         return WgpuHandle(gpu, gpu.create_buffer(nbytes))
 
     def capability(self, index: int, protocol: type) -> WgpuCapabilities | None:
-        if protocol in (Runtime, Adoption, Fill, Convert, ExtendedConvert, Gather, StridedCopy):
+        if protocol in (Runtime, Adoption, Fill, Convert, StridedCopy):
             return WgpuCapabilities(self._open(index))
         return None
 

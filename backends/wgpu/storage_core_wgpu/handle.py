@@ -88,22 +88,6 @@ class WgpuCapabilities:
         convert(self._gpu, after, to, before, origin)
         return None
 
-    def gather(
-        self,
-        target: WgpuHandle,
-        offset: int,
-        source: WgpuHandle,
-        source_offset: int,
-        itemsize: int,
-        shape: tuple[int, ...],
-        strides: tuple[int, ...],
-        stream: None,
-    ) -> None:
-        packed = strided.packed_strides(shape)
-        self.copy_strided(
-            target, offset, packed, source, source_offset, strides, itemsize, shape, stream
-        )
-
     def copy_strided(
         self,
         target: WgpuHandle,

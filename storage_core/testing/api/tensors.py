@@ -12,7 +12,11 @@ from storage_core.testing.protocol.fast_paths import LAYOUTS
 from storage_core.testing.samples import Array, noise
 
 GEOMETRIES = {
-    **LAYOUTS,
+    **{
+        name.removeprefix("pack "): (shape, strides, first)
+        for name, (shape, _, _, strides, first) in LAYOUTS.items()
+        if name.startswith("pack ")
+    },
     "contiguous": ((3, 5), (5, 1), 1),
     "one column": ((70, 1), (71, 1), 4),
     "scalar": ((), (), 11),

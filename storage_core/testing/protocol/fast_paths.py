@@ -5,39 +5,28 @@ from __future__ import annotations
 import numpy as np
 import pytest
 
-from storage_core._base.dtypes import LATER_NAMES, NAMES
-from storage_core.backend import (
-    BatchCopy,
-    Compiler,
-    Convert,
-    ExtendedConvert,
-    Fill,
-    Gather,
-    StridedCopy,
-)
+from storage_core._base.dtypes import NAMES
+from storage_core.backend import BatchCopy, Compiler, Convert, Fill, StridedCopy
 from storage_core.testing.probe import DeviceTests, Probe
 from storage_core.testing.protocol.required import require_only_range
 from storage_core.testing.rules import require, require_astype, require_bits
 from storage_core.testing.samples import MIB, Array, conversion_case, conversion_targets, noise
 
 ITEM_SIZES = (1, 2, 4, 8, 16)
-
-# Shape, strides and first element, within a source of 6000 elements.
-LAYOUTS = {
-    "stepped": ((37,), (3,), 5),
-    "reversed": ((301,), (-1,), 400),
-    "repeated": ((19,), (0,), 7),
-    "rows": ((5, 33), (70, 1), 3),
-    "transposed": ((67, 83), (1, 67), 1),
-    "broadcast rows": ((4, 9), (0, 1), 2),
-    "broadcast columns": ((9, 4), (1, 0), 2),
-    "mirrored": ((7, 11), (-2, -50), 999),
-    "permuted": ((2, 35, 3), (105, 1, 35), 0),
-    "many axes": ((2,) * 10, tuple(2**axis for axis in range(10)), 9),
-}
+_DOUBLING = tuple(2**axis for axis in range(10))
 
 # The shape, then the strides and first element of the target, then those of the source.
-TARGET_LAYOUTS = {
+LAYOUTS = {
+    "pack stepped": ((37,), (1,), 3, (3,), 5),
+    "pack reversed": ((301,), (1,), 3, (-1,), 400),
+    "pack repeated": ((19,), (1,), 3, (0,), 7),
+    "pack rows": ((5, 33), (33, 1), 3, (70, 1), 3),
+    "pack transposed": ((67, 83), (83, 1), 3, (1, 67), 1),
+    "pack broadcast rows": ((4, 9), (9, 1), 3, (0, 1), 2),
+    "pack broadcast columns": ((9, 4), (4, 1), 3, (1, 0), 2),
+    "pack mirrored": ((7, 11), (11, 1), 3, (-2, -50), 999),
+    "pack permuted": ((2, 35, 3), (105, 3, 1), 3, (105, 1, 35), 0),
+    "pack many axes": ((2,) * 10, _DOUBLING[::-1], 3, _DOUBLING, 9),
     "stepped": ((37,), (3,), 5, (1,), 2),
     "reversed": ((301,), (-2,), 900, (3,), 1),
     "rows": ((5, 33), (70, 1), 3, (33, 1), 8),
@@ -113,42 +102,17 @@ class FastPathTests(DeviceTests):
                     require_done_or_declined(result, after, before, offset, wanted, "fill")
                     probe.free(block)
 
-    @pytest.mark.parametrize("source_dtype", [name for name in NAMES if name not in LATER_NAMES])
+    @pytest.mark.parametrize("source_dtype", NAMES)
     def test_convert_matches_astype(self, probe: Probe, source_dtype: str) -> None:
         converter = probe.need(Convert)
         for dtype in conversion_targets(source_dtype):
-            if dtype not in LATER_NAMES:
+            if {source_dtype, dtype} <= probe.context.convertible:
                 check_conversion(probe, converter, source_dtype, dtype)
 
-    @pytest.mark.parametrize("later", sorted(LATER_NAMES))
-    def test_extended_convert_matches_astype(self, probe: Probe, later: str) -> None:
-        converter = probe.need(ExtendedConvert)
-        for other in NAMES:
-            for source_dtype, dtype in ((later, other), (other, later)):
-                is_offered = {later, other} <= set(converter.dtypes)
-                if is_offered and dtype in conversion_targets(source_dtype):
-                    check_conversion(probe, converter, source_dtype, dtype)
-
     @pytest.mark.parametrize("layout", LAYOUTS)
-    def test_gather_packs_in_c_order(self, probe: Probe, layout: str) -> None:
-        gatherer = probe.need(Gather)
-        shape, strides, first = LAYOUTS[layout]
-        positions = first + np.tensordot(strides, np.indices(shape), 1).ravel()
-        for size in ITEM_SIZES:
-            data = noise(6000 * size)
-            wanted = data.reshape(-1, size)[positions].ravel()
-            before = noise(wanted.nbytes + 3 * size + 67, seed=1)
-            source, target = probe.filled(data), probe.filled(before)
-            result = gatherer.gather(
-                target, 3 * size, source, first * size, size, shape, strides, probe.stream
-            )
-            after = probe.read(target, 0, before.nbytes)
-            require_done_or_declined(result, after, before, 3 * size, wanted, "gather")
-
-    @pytest.mark.parametrize("layout", TARGET_LAYOUTS)
     def test_a_strided_copy_changes_exactly_its_elements(self, probe: Probe, layout: str) -> None:
         copier = probe.need(StridedCopy)
-        shape, strides, first, source_strides, source_first = TARGET_LAYOUTS[layout]
+        shape, strides, first, source_strides, source_first = LAYOUTS[layout]
         places = first + np.tensordot(strides, np.indices(shape), 1).ravel()
         positions = source_first + np.tensordot(source_strides, np.indices(shape), 1).ravel()
         for size in ITEM_SIZES:

@@ -4,7 +4,7 @@ import platform
 
 import pytest
 
-from storage_core.backend import BatchCopy, ExtendedConvert, Fill, Gather, StridedCopy
+from storage_core.backend import BatchCopy, Convert, Fill, StridedCopy
 from tests.support.parts import need_module
 
 FASTEST = "neon" if platform.machine().lower() in ("aarch64", "arm64") else "avx2"
@@ -41,12 +41,7 @@ def fill(backend):
 
 @pytest.fixture
 def convert(backend):
-    return backend.capability(0, ExtendedConvert).convert
-
-
-@pytest.fixture
-def gather(backend):
-    return backend.capability(0, Gather).gather
+    return backend.capability(0, Convert).convert
 
 
 @pytest.fixture

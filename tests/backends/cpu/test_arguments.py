@@ -14,8 +14,6 @@ CALLS = {
     "StorageHandle.copy_from": (1, "source", 2, 5, None),
     "Fill.fill": ("target", 2, 6, b"ab", None),
     "Convert.convert": ("target", 2, "float16", "source", 4, "float32", 3, None),
-    "Gather.gather": ("target", 2, "source", 4, 2, (2, 3), (1, 2), None),
-    "ExtendedConvert.convert": ("target", 2, "float8_e8m0fnu", "source", 4, "uint8", 3, None),
     "StridedCopy.copy_strided": ("target", 2, (8, 2), "source", 4, (1, 2), 2, (2, 3), None),
     "BatchCopy.copy_batch": ("target", np.array([9, 0]), "source", np.array([1, 2]), 3, None),
 }

@@ -5,7 +5,7 @@ from itertools import permutations
 import numpy as np
 import pytest
 
-from storage_core.backend import ExtendedConvert
+from storage_core.backend import Convert
 from tests.backends.cpu.blocks import MIB, UNTOUCHED, as_array, fenced_target, holding, noise
 from tests.backends.cpu.hard_values import DTYPES, INTEGERS, bits_of, hard_values
 from tests.support.parts import need_module
@@ -60,7 +60,7 @@ def check(converted, kernels):
 
 
 def test_the_plugin_names_every_dtype_that_is_not_complex(backend):
-    assert backend.capability(0, ExtendedConvert).dtypes == frozenset(DTYPES)
+    assert backend.capability(0, Convert).dtypes == frozenset(DTYPES)
 
 
 @pytest.mark.parametrize("source_dtype", DTYPES)

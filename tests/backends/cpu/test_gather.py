@@ -46,6 +46,17 @@ LARGE = {
 
 
 @pytest.fixture
+def gather(copy_strided):
+    def gather(target, offset, source, source_offset, itemsize, shape, strides, stream):
+        packed = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        copy_strided(
+            target, offset, packed, source, source_offset, strides, itemsize, shape, stream
+        )
+
+    return gather
+
+
+@pytest.fixture
 def check(backend, gather):
     """Give a function that gathers from a source no larger than the view, and asks NumPy."""
 

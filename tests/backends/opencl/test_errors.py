@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from storage_core.backend import BatchCopy, Convert, Fill, Gather, PeerCopy, Pinning, Streams
+from storage_core.backend import BatchCopy, Convert, Fill, PeerCopy, Pinning, Streams, StridedCopy
 from tests.support.parts import need_module
 
 cl = need_module("pyopencl")
@@ -35,8 +35,8 @@ def calls(backend):
         "peer": lambda: can(PeerCopy).copy_peer(a, 0, remote, 0, 64, stream),
         "fill": lambda: can(Fill).fill(a, 0, 64, b"\0", stream),
         "convert": lambda: can(Convert).convert(a, 0, "float16", b, 0, "float32", 16, stream),
-        "gather": lambda: can(Gather).gather(a, 0, b, 56, 4, (8,), (-2,), stream),
-        "rectangle": lambda: can(Gather).gather(a, 0, b, 0, 4, (8,), (2,), stream),
+        "gather": lambda: can(StridedCopy).copy_strided(a, 0, (1,), b, 56, (-2,), 4, (8,), stream),
+        "rectangle": lambda: can(StridedCopy).copy_strided(a, 0, (1,), b, 0, (2,), 4, (8,), stream),
         "batch": lambda: can(BatchCopy).copy_batch(a, offsets, b, offsets, 16, stream),
     }
     stream.synchronize()

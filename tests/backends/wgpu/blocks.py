@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from storage_core.backend import Gather
+from storage_core.backend import StridedCopy
 from tests.support.parts import need_module
 
 plugin = need_module("storage_core_wgpu")
@@ -16,7 +16,7 @@ def backend():
 
 
 def kernels():
-    return backend().capability(0, Gather)
+    return backend().capability(0, StridedCopy)
 
 
 def upload(array):

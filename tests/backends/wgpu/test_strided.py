@@ -92,7 +92,7 @@ def test_both_ends_can_be_wider_than_one_binding():
     kernels().copy_strided(wide, 0, (pitch, 1), upload(data), 0, (5, 1), 1, (3, 5), None)
     assert download(wide, 5, 2 * pitch).tolist() == data[10:].tolist()
     packed = upload(noise(15, seed=1))
-    kernels().gather(packed, 0, wide, 2 * pitch, 1, (3, 5), (-pitch, 1), None)
+    kernels().copy_strided(packed, 0, (5, 1), wide, 2 * pitch, (-pitch, 1), 1, (3, 5), None)
     assert download(packed, 15).tolist() == data.reshape(3, 5)[::-1].ravel().tolist()
 
 
@@ -109,7 +109,7 @@ def test_threads_that_write_the_bytes_of_one_word_keep_each_others_values():
     writes = [
         lambda n: kernels().copy_strided(target, 0, (4,), source, n, (0,), 1, (2,), None),
         lambda n: kernels().convert(target, 1, "int8", source, n, "uint8", 1, None),
-        lambda n: kernels().gather(target, 2, source, n, 1, (2,), (0,), None),
+        lambda n: kernels().copy_strided(target, 2, (1,), source, n, (0,), 1, (2,), None),
         lambda n: target.write(5, memoryview(bytes([n])), None),
     ]
 

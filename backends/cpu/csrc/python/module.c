@@ -54,7 +54,6 @@ static PyMethodDef functions[] = {
     {"locate", AS_FASTCALL(native_locate), "Return the address space, None, and the address."},
     {"fill", AS_FASTCALL(native_fill), "Repeat a pattern over a range."},
     {"convert", AS_FASTCALL(native_convert), "Convert elements, or return NotImplemented."},
-    {"gather", AS_FASTCALL(native_gather), "Pack strided elements into C order."},
     {"copy_strided", AS_FASTCALL(native_copy_strided), "Copy between two strided layouts."},
     {"copy_batch", AS_FASTCALL(native_copy_batch), "Copy many pieces of one size."},
     {"decode_blocks", AS_FASTCALL(native_decode_blocks), "Decode GGUF's blocks to floats."},

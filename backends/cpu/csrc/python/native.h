@@ -39,7 +39,6 @@ FASTCALL(native_convert);
 
 /* strided.c */
 FASTCALL(native_copy_strided);
-FASTCALL(native_gather);
 
 /* decode.c */
 FASTCALL(native_decode_blocks);

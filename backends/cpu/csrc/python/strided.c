@@ -74,48 +74,22 @@ INLINE bool check_extent(const Operand *operand, Py_ssize_t offset, Extent exten
     return check_range(operand, offset < 0 ? offset : offset - extent.before, extent.span);
 }
 
-/* Gives the target the strides of C order. */
-static bool pack_target(Layout *layout, Extent *extent) {
-    *extent = (Extent){.span = (Py_ssize_t)layout->itemsize};
-    for (size_t i = layout->rank; i--; extent->span *= (Py_ssize_t)layout->axes[i].length)
-        layout->axes[i].target_stride = extent->span;
-    return true;
-}
-
-/* The arguments for one end of a copy. A target with no `strides` is packed. */
-typedef struct {
-    PyObject *block, *offset, *strides;
-} Side;
-
-static PyObject *copy(Side target, Side source, PyObject *itemsize, PyObject *shape) {
+FASTCALL(native_copy_strided) {
+    PARAMETERS("copy_strided", "target", "offset", "strides", "source", "source_offset",
+               "source_strides", "itemsize", "shape", "stream")
+    PyObject *strides = args[2], *source_strides = args[5], *shape = args[7];
     Py_ssize_t offset, source_offset, nbytes;
     Layout layout;
     Extent extent, source_extent;
     Call call = {0};
-    if (read_size(target.offset, &offset) && read_size(source.offset, &source_offset) &&
-        check_axes(shape, source.strides) && read_shape(&layout, itemsize, shape, &nbytes) &&
-        read_strides(&layout, SOURCE, source.strides, &source_extent) &&
-        (target.strides ? check_axes(shape, target.strides) &&
-                              read_strides(&layout, TARGET, target.strides, &extent)
-                        : pack_target(&layout, &extent)) &&
-        hold_blocks(&call, target.block, source.block) &&
+    if (read_size(args[1], &offset) && read_size(args[4], &source_offset) &&
+        check_axes(shape, source_strides) && check_axes(shape, strides) &&
+        read_shape(&layout, args[6], shape, &nbytes) &&
+        read_strides(&layout, SOURCE, source_strides, &source_extent) &&
+        read_strides(&layout, TARGET, strides, &extent) && hold_blocks(&call, args[0], args[3]) &&
         check_extent(&call.target, offset, extent) &&
         check_extent(&call.source, source_offset, source_extent))
         run_strided(begin(&call, nbytes), call.target.start + offset,
                     call.source.start + source_offset, &layout);
     return finish(&call);
-}
-
-FASTCALL(native_copy_strided) {
-    PARAMETERS("copy_strided", "target", "offset", "strides", "source", "source_offset",
-               "source_strides", "itemsize", "shape", "stream")
-    return copy((Side){args[0], args[1], args[2]}, (Side){args[3], args[4], args[5]}, args[6],
-                args[7]);
-}
-
-FASTCALL(native_gather) {
-    PARAMETERS("gather", "target", "offset", "source", "source_offset", "itemsize", "shape",
-               "strides", "stream")
-    return copy((Side){args[0], args[1], NULL}, (Side){args[2], args[3], args[6]}, args[4],
-                args[5]);
 }
