@@ -3,6 +3,7 @@
 A load is one pipeline. `sources` give byte ranges, and `formats` turn a header into checked
 descriptions of tensors. `choosing` and `shards` find the files. `selecting` and `targets` apply the
 caller's arguments, `loading` allocates, and `reading` moves the bytes in the chunks of `chunks`.
+`scales` finds the scales of quantized weights, which `decoding` applies to each chunk.
 `saving` writes safetensors through `atomic`.
 """
 

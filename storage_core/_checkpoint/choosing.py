@@ -61,6 +61,12 @@ def is_variant(name: str, variant: str) -> bool:
     return any(candidate and _has_variant(candidate, variant) for candidate in found)
 
 
+def index_of(name: str) -> str | None:
+    """Return the usual name of the index that lists a file, if that is a numbered shard."""
+    whole, count = _SHARD_NUMBER.subn("", name)
+    return f"{whole}.index.json" if count else None
+
+
 def _plain_safetensors(names: list[str]) -> Choice | None:
     """Choose the only index or else the only file. Of several, `model` is the one."""
     rival = _PLAIN_MODEL if _PLAIN_MODEL in names else None

@@ -122,7 +122,7 @@ def _join(
 def _parts(jobs: list[Job]) -> Iterator[tuple[Part, DeviceContext, int]]:
     """Give the parts of the tensors, each with its device and the staging memory that it needs."""
     for entry, target in jobs:
-        _, start, nbytes, dtype, _, _, strides, fixes, _ = entry
+        _, start, nbytes, dtype, _, _, strides, fixes, _, _ = entry
         context = target.allocation.context
         is_plain = target.dtype is dtype and target.is_contiguous and not fixes
         if not is_plain or not (strides is None or is_packed(entry)):
@@ -162,7 +162,8 @@ def _cut(
         inner = (elements,), steps[-1:]
         shape, steps = (*shape[:-1], shape[-1] // elements), (*steps[:-1], steps[-1] * elements)
         strides = (*(stride // elements for stride in strides[:-1]), 1)
-    shape, first, strides, target_first, steps = layout.simplify_pair(shape, strides, steps)
+    in_file_order = layout.simplify_pair if entry.scaling is None else _sorted_pair
+    shape, first, strides, target_first, steps = in_file_order(shape, strides, steps)
 
     is_solid = strides in ((), (1,))
     is_ready = is_solid and target.dtype is entry.dtype and target.is_contiguous
@@ -170,7 +171,9 @@ def _cut(
     ready = (
         0 if context.is_host or (is_ready and steps in ((), (1,))) else elements * target.itemsize
     )
-    most = (CHUNK_BYTES - 2 * ALIGNMENT) // (unit + ready) // ALIGNMENT * ALIGNMENT
+    if entry.scaling is not None:  # It is decoded in the order of the file, and then put in order.
+        ready *= 2
+    most = (CHUNK_BYTES - 3 * ALIGNMENT) // (unit + ready) // ALIGNMENT * ALIGNMENT
     if entry.encoding is not None:
         most = min(most, _MOST_DECODED // elements)
     # Rows that a slice skips are not read. Between columns, it is faster to read through a gap.
@@ -189,7 +192,21 @@ def _cut(
             runs = _runs(lengths, strides, separate, unit)
             arrived = len(runs.offsets) * runs.nbytes
         room = aligned(arrived) + aligned(math.prod(lengths) * ready)
-        yield (entry, start, nbytes, view, runs), context, room
+        if entry.scaling is None:
+            yield (entry, start, nbytes, view, runs), context, room
+        else:
+            box = entry._replace(start=start, nbytes=nbytes, shape=lengths, strides=strides)
+            yield (box, start, nbytes, view, runs), context, room + ALIGNMENT
+
+
+def _sorted_pair(shape: Axes, strides: Axes, others: Axes) -> tuple[Axes, int, Axes, int, Axes]:
+    """Do as `layout.simplify_pair` but merge no axes, so that each part is a box of the tensor."""
+    axes = [axis for axis in zip(shape, strides, others, strict=True) if axis[0] > 1]
+    first = sum([(length - 1) * stride for length, stride, _ in axes if stride < 0])
+    other_first = sum([(length - 1) * other for length, stride, other in axes if stride < 0])
+    forwards = sorted([(abs(s), other if s > 0 else -other, n) for n, s, other in axes])[::-1]
+    strides, others, shape = zip(*forwards, strict=True) if axes else ((), (), ())
+    return shape, first, strides, other_first, others
 
 
 def _separate_axes(shape: Axes, strides: Axes, gap: int) -> int:

@@ -17,7 +17,7 @@ from storage_core._base import dtypes
 from storage_core._base.device import DeviceLike
 from storage_core._base.dtypes import DType, DTypeLike
 from storage_core._base.sizes import format_bytes
-from storage_core._checkpoint import selecting, targets
+from storage_core._checkpoint import scales, selecting, targets
 from storage_core._checkpoint.chunks import Job
 from storage_core._checkpoint.formats.entries import Entry, is_packed
 from storage_core._checkpoint.reading import read_all
@@ -28,10 +28,14 @@ from storage_core._interop.external import alignment_of, wrap_array
 from storage_core._memory.view import StridedView, packed_view
 from storage_core._placement.allocating import allocate
 from storage_core._placement.devices import get_context
-from storage_core.errors import FileFormatError, InvalidArgumentError, OutOfMemoryError
+from storage_core.errors import (
+    DTypeMismatchError,
+    FileFormatError,
+    InvalidArgumentError,
+    OutOfMemoryError,
+)
 
-# The scales of other tensors' blocks. They are only of use as they are.
-_SCALES = "float8_e8m0fnu"
+_DECODED = ("float16", "bfloat16", "float32", "float64")
 
 
 class Load:
@@ -49,6 +53,11 @@ class Load:
     ) -> None:
         self._context = context = get_context(device)
         self._dtype = None if dtype is None else dtypes.resolve(dtype)
+        if self._dtype is not None and self._dtype.kind in "biu":
+            raise InvalidArgumentError(
+                f"dtype={dtypes.name_of(self._dtype)} would cut the floating tensors to whole "
+                "numbers, since a load does not quantize. Give a floating dtype, or none."
+            )
         if mmap and not context.is_host:
             raise InvalidArgumentError(f"mmap=True needs the device cpu, not {context.device}.")
         if progress is not None and not callable(progress):
@@ -60,6 +69,8 @@ class Load:
         self._into = selecting.as_mapping(into, "into")
         self._names = selecting.as_names(into if names is None else names)
         self._done = self._total = 0
+        self._uncast: set[str] = set()  # The scales that are to be loaded.
+        self._applied: set[str] = set()  # The scales that decoding reads.
 
     def run(self, shards: Shards) -> dict[str, Tensor]:
         if self._mmap and not shards.folder.is_local:
@@ -78,7 +89,7 @@ class Load:
             read_all(jobs, self._report)
             if self._done < self._total:  # What is mapped, or is on meta.
                 self._report(self._total - self._done)
-            shards.require_unchanged(entries)
+            shards.require_unchanged(entries.keys() | self._applied if self._applied else entries)
             views = fresh
             if given or mapped:
                 views = fresh | given | mapped
@@ -107,6 +118,8 @@ class Load:
             entries = shards.entries()
         else:
             entries = {name: shards.entry(name) for name in self._names if shards.has(name)}
+        if self._dtype is not None or given:
+            self._apply_scales(shards, entries, given)
         encoded = [name for name, entry in entries.items() if entry.encoding is not None]
         for name in dict.fromkeys((*encoded, *self._slices, *given)):
             if name in entries:
@@ -120,6 +133,42 @@ class Load:
                 if writer not in (None, name):
                     entries.pop(name, None)
         return entries
+
+    def _apply_scales(
+        self, shards: Shards, entries: dict[str, Entry], given: dict[str, StridedView]
+    ) -> None:
+        """Have each scaled weight that is to change its dtype decoded, and each scale kept."""
+        for name, entry in entries.items():
+            stored, wanted = entry.dtype, given[name].dtype if name in given else self._dtype
+            if stored is None or wanted is None or wanted is stored:
+                continue
+            if scales.is_scale(shards, name):
+                self._uncast.add(name)
+                is_exact = wanted.kind == "f" and wanted.itemsize > max(stored.itemsize, 2)
+                if name in given and not is_exact:
+                    raise DTypeMismatchError(
+                        f"The scale {quoted(name)} is {stored}, and its target in `into` is "
+                        f"{wanted}. A scale is never rounded: give it a target of its own dtype.",
+                        wanted,
+                        stored,
+                    )
+            elif scales.is_fp8(stored) and (scale := scales.scale_of(shards, name)):
+                if dtypes.name_of(wanted) not in _DECODED:
+                    raise InvalidArgumentError(
+                        f"Tensor {quoted(name)} cannot become {wanted}, which its scale "
+                        f"{quoted(scale.name)} was not made for. Load it as {stored}, or decode "
+                        f"it to one of {', '.join(_DECODED)}."
+                    )
+                if name in given and scale.name in given:
+                    raise InvalidArgumentError(
+                        f"Tensor {quoted(name)} is decoded for its {wanted} target, so a target "
+                        f"for {quoted(scale.name)} would have that scale applied twice. Leave the "
+                        f"scale out of `into`, or give the weight a {stored} target."
+                    )
+                entries[name] = scales.scaled(shards, name, scale)
+                self._applied.add(scale.name)
+        for name in self._applied if self._names is None else ():
+            del entries[name]
 
     def _refine(self, name: str, entry: Entry, given: dict[str, StridedView]) -> Entry:
         encoding, target = entry.encoding, given.get(name)
@@ -149,8 +198,8 @@ class Load:
         maps: dict[Source, tuple[MemoryMap, int] | None] = {}
         views = {}
         for name, entry in entries.items():
-            source, start, nbytes, dtype, shape, _, _, fixes, _ = entry
-            if dtype is None or self._result_dtype(entry) is not dtype or name in given:
+            source, start, nbytes, dtype, shape, _, _, fixes, _, _ = entry
+            if dtype is None or self._result_dtype(name, entry) is not dtype or name in given:
                 continue
             if not nbytes or fixes or not is_packed(entry):
                 continue
@@ -170,25 +219,27 @@ class Load:
         context, readonly, converts = self._context, self._mmap, self._dtype is not None
         try:
             for name, entry in entries.items():
-                dtype: Any = self._result_dtype(entry) if converts else entry.dtype
+                dtype: Any = self._result_dtype(name, entry) if converts else entry.dtype
                 count = math.prod(entry.shape)
                 allocation = allocate(context, count * dtype.itemsize)
                 views[name] = packed_view(allocation, 0, count, dtype, entry.shape, readonly)
         except OutOfMemoryError as error:
-            sizes = (math.prod(e.shape) * self._result_dtype(e).itemsize for e in entries.values())
+            sizes = (
+                math.prod(e.shape) * self._result_dtype(n, e).itemsize for n, e in entries.items()
+            )
             raise OutOfMemoryError(
                 f"The checkpoint's {format_bytes(sum(sizes))} do not fit. "
                 f"At tensor {quoted(name)}, {error}"
             ) from error.__cause__
         return list(zip(entries.values(), views.values(), strict=True))
 
-    def _result_dtype(self, entry: Entry) -> DType:
+    def _result_dtype(self, name: str, entry: Entry) -> DType:
         stored, wanted = entry.dtype, self._dtype
         if stored is None:
             assert wanted is not None
             return wanted
-        converts = dtypes.is_floating(stored) and dtypes.name_of(stored) != _SCALES
-        return wanted if wanted is not None and converts else stored
+        converts = dtypes.is_floating(stored) and dtypes.name_of(stored) != scales.EXPONENTS
+        return wanted if wanted is not None and converts and name not in self._uncast else stored
 
     def _report(self, nbytes: int) -> None:
         self._done += nbytes

@@ -17,7 +17,7 @@ import numpy as np
 from storage_core._base import layout
 from storage_core._base.dtypes import DType
 from storage_core._base.sizes import aligned
-from storage_core._checkpoint import chunks, workers
+from storage_core._checkpoint import chunks, decoding, workers
 from storage_core._checkpoint.chunks import Chunk, Job, Part
 from storage_core._checkpoint.sources.base import Source
 from storage_core._copy import staging
@@ -205,6 +205,13 @@ def _read_staged(chunk: Chunk, source: Source) -> None:
             if arrived is target:
                 continue
             values = _values(part, arrived)
+            if part[0].scaling is not None:
+                if context.is_host:
+                    decoding.decode(part[0], values, target)
+                    continue
+                codes, strides = values, layout.c_strides(target.shape)
+                values = arrived = take(target.nbytes, target.dtype).at(0, target.shape, strides)
+                decoding.decode(part[0], codes, values)
             is_packed = values is arrived and target.is_contiguous
             if is_packed and convert_beyond_link(target, values, FROM_STAGING):
                 continue

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import errno
+import json
 import posixpath
 import re
 import threading
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import PureWindowsPath
 from typing import Any
 
@@ -43,6 +44,7 @@ class Shards:
         self._homes: dict[str, str] = {}  # The file of each tensor that is known so far.
         self._unread_splits: list[str] = []
         self._split_count = 1
+        self._side_files: dict[str, Any] = {}
         self._is_one_file = self._is_closed = False
         rival = None
         if name is None:
@@ -91,6 +93,22 @@ class Shards:
         if self._is_one_file:
             return self.first().entries.copy()
         return {name: self.entry(name) for name in self.names()}
+
+    def config(self) -> Any:
+        """Return what the `config.json` beside the checkpoint holds, or None without one."""
+        return self._side_file("config.json")
+
+    def left_out(self, names: list[str], tensor: str) -> str | None:
+        """Return one of `names` that was saved with `tensor`, though `has` is false of it.
+
+        It is in a shard and not in the index, or in the index of a shard that was opened alone.
+        """
+        home = self._homes[tensor]
+        saved: Any = self._header(home).entries
+        if self._is_one_file and (index := choosing.index_of(home)):
+            listing = self._side_file(index)
+            saved = listing.get("weight_map") if isinstance(listing, dict) else None
+        return next((name for name in names if isinstance(saved, dict) and name in saved), None)
 
     def require_unchanged(self, names: Collection[str]) -> None:
         """Raise if the file of any of these tensors was written since it was opened."""
@@ -154,6 +172,21 @@ class Shards:
                 f"Download it to {printable(self.folder.describe())}."
             ) from error
         return self._sources[name]
+
+    def _side_file(self, name: str) -> Any:
+        if self._first == "":  # An open file has no folder.
+            return None
+        with self._lock, _blaming(self.folder.describe(name)):
+            if name not in self._side_files:
+                try:
+                    with closing(self.folder.open(name)) as source:
+                        # Configurations hold NaN and Infinity, which `parse_object` refuses.
+                        self._side_files[name] = json.loads(source.read(0, MOST_JSON_BYTES))
+                except (FileNotFoundError, PermissionError):  # A bucket may answer either.
+                    self._side_files[name] = None
+                except (json.JSONDecodeError, UnicodeError, RecursionError) as error:
+                    raise FileFormatError(f"it is not JSON: {printable(error)[:200]}") from None
+            return self._side_files[name]
 
     def _read_a_split(self) -> bool:
         """Learn the tensors of the next split, and say whether there was one."""

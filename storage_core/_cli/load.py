@@ -30,7 +30,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--device", default="cpu", metavar="D", help="where to (default: cpu); meta is a dry run"
     )
-    parser.add_argument("--dtype", metavar="T", help="convert the floating tensors to this dtype")
+    parser.add_argument(
+        "--dtype", metavar="T", help="convert the floating tensors, and decode quantized ones"
+    )
     parser.add_argument("--variant", metavar="V", help="which of a folder's files, such as fp16")
     parser.add_argument(
         "--verify", action="store_true", help="read everything back and compare it with the file"

@@ -45,9 +45,7 @@ def test_a_quantized_tensor_loads_as_bytes_or_decoded(path, kind):
     blocks = noise((3, 2 * nbytes), "uint8")
     with sc.Checkpoint(write_gguf(path, {"w": (blocks, kind)})) as file:
         assert file["w"] == sc.TensorInfo((3, 2 * elements), None, blocks.nbytes, kind)
-        assert (
-            contents(file.load()) == contents(file.load(dtype="int32")) == contents({"w": blocks})
-        )
+        assert contents(file.load()) == contents({"w": blocks})
         try:
             with np.errstate(all="ignore"):
                 expected = gguf.dequantize(blocks, TYPES[kind])

@@ -41,6 +41,27 @@ class Encoding(NamedTuple):
     problem: str | None = None
 
 
+class ScaledAxis(NamedTuple):
+    """An axis of a whole weight. Each `block` steps along it are one step through its grid."""
+
+    stride: int
+    block: int
+    grid_stride: int
+
+
+class Scaling(NamedTuple):
+    """The scales that multiply a weight. It is the same for every slice of that weight.
+
+    Attributes:
+        start: The first byte of the whole weight.
+        axes: Those longer than one, from the widest stride down.
+    """
+
+    grid: Entry
+    start: int
+    axes: tuple[ScaledAxis, ...]
+
+
 class Entry(NamedTuple):
     """Elements in a source, the first of them at byte `start`.
 
@@ -49,6 +70,7 @@ class Entry(NamedTuple):
         dtype: None if they have an `encoding` instead.
         strides: In elements, or None for C order.
         skips_rows: Whether this is a slice whose gaps are whole rows, which are not to be read.
+        scaling: What to multiply them by. No format sets this: a load does, if it is to decode.
     """
 
     source: Source
@@ -60,6 +82,7 @@ class Entry(NamedTuple):
     strides: Axes | None = None
     fixes: tuple[Fix, ...] = ()
     skips_rows: bool = False
+    scaling: Scaling | None = None
 
 
 class Header(NamedTuple):
