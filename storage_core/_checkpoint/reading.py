@@ -147,10 +147,11 @@ def _fill(source: Source, parts: list[Part], buffers: list[memoryview]) -> None:
             source.read_into([buffers[0][first : first + runs.nbytes]], start + offset)
         return
     if parts[-1][1] + parts[-1][2] - start > sum(map(len, buffers)):
-        unwanted = memoryview(bytearray(chunks.small_gap(source)))
+        # No two gaps share a buffer, since a source may check the CRC of all that it has read.
         wanted, buffers, end = buffers, [], start
         for (_, position, nbytes, _, _), buffer in zip(parts, wanted, strict=True):
-            buffers += [unwanted[: position - end], buffer] if position > end else [buffer]
+            buffers += [memoryview(bytearray(position - end))] if position > end else []
+            buffers.append(buffer)
             end = position + nbytes
     source.read_into(buffers, start)
 
