@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import threading
+import _thread
 from collections.abc import Callable
-from concurrent.futures import Future
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from storage_core_gpu.runtime import cupy_api
@@ -39,18 +39,21 @@ class CudaDevice(Device):
     def own(self) -> int:
         if not self._context:
             # CuPy reaches a primary context only through `setDevice`, which the thread remembers.
-            context: Future[int] = Future()
-            threading.Thread(target=self._open, args=[context]).start()
-            self._context = context.result()
+            # Ctrl-C inside `Thread.start` or a Future could leave that thread blocked for ever.
+            answers: SimpleQueue[int | Exception] = SimpleQueue()
+            _thread.start_new_thread(self._open, (answers,))
+            if isinstance(answer := answers.get(), Exception):
+                raise answer
+            self._context = answer
             self._opened.append(self)
         return self._context
 
-    def _open(self, context: Future[int]) -> None:
+    def _open(self, answers: SimpleQueue[int | Exception]) -> None:
         try:
             self.runtime.setDevice(self.index)
-            context.set_result(self.current())
+            answers.put(self.current())
         except Exception as error:
-            context.set_exception(error)
+            answers.put(error)
 
     def make_current(self, number: int) -> None:
         self.cuda.driver.ctxSetCurrent(number)

@@ -8,16 +8,15 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 
 import pyopencl as cl
 
-from storage_core_opencl.reentry import Section
+from storage_core_opencl.relay import Relay
 
 _COMPLETE = cl.command_execution_status.COMPLETE  # Pending states are above it, errors below.
 _FEW_COPIES = 16
-_SUBMITTING = Section()  # All executors share a lock.
 
 
 class Queue:
@@ -29,8 +28,8 @@ class Queue:
         self.context = native.context
         self._copies: deque[cl.Event] = deque()
         self._failure: str | None = None
-        self._relay = ThreadPoolExecutor(1, thread_name_prefix="storage-core-opencl")
-        self._last_foreign_wait: Future[None] | None = None
+        self._relay = Relay()
+        self._last_foreign_wait: cl.UserEvent | None = None
 
     def keep(self, copy: cl.Event) -> None:
         """Keep the NannyEvent of a host copy, and with it the host buffer, until the copy ends.
@@ -47,7 +46,7 @@ class Queue:
         A driver may read the source at once. So while another context may still be filling it, the
         relay thread makes the copy when its turn comes.
         """
-        if self._last_foreign_wait is None or self._last_foreign_wait.done():
+        if self._last_foreign_wait is None or self._has_ended(self._last_foreign_wait):
             self.keep(
                 cl.enqueue_copy(self.native, buffer, source, dst_offset=offset, is_blocking=False)
             )
@@ -77,20 +76,26 @@ class Queue:
             # OpenCL cannot wait for another context.
             self._last_foreign_wait = self._in_turn(event.synchronize) or self._last_foreign_wait
 
-    def _in_turn(self, step: Callable[[], None]) -> Future[None] | None:
+    def _in_turn(self, step: Callable[[], None]) -> cl.UserEvent | None:
         """Hold later work behind a gate, which a thread opens once it has taken a blocking step."""
-        gate = cl.UserEvent(self.context)
         try:
-            # The thread gets the gate before the queue does. No gate is then left without an
-            # opener, and the thread never waits for work that is behind one of its later gates.
-            opener = _SUBMITTING.run(self._relay.submit, self._open_after, step, gate)
-        except RuntimeError:  # The interpreter is exiting, and starts no more threads.
-            opener = None
-        if opener is None:
+            gate = self._close_gate(step)
+        except BaseException:
+            # After Ctrl-C the thread may have the step, which later work must still follow.
+            self._close_gate(lambda: None)
+            raise
+        if gate is None:
             step()
-        else:
-            cl.enqueue_barrier(self.native, wait_for=[gate])
-        return opener
+        return gate
+
+    def _close_gate(self, step: Callable[[], None]) -> cl.UserEvent | None:
+        gate = cl.UserEvent(self.context)
+        # The thread gets the gate before the queue does. No gate is then left without an opener,
+        # and the thread never waits for work that is behind one of its later gates.
+        if not self._relay.submit(partial(self._open_after, step, gate)):
+            return None
+        cl.enqueue_barrier(self.native, wait_for=[gate])
+        return gate
 
     def _open_after(self, step: Callable[[], None], gate: cl.UserEvent) -> None:
         try:
