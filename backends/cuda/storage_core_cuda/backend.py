@@ -85,6 +85,20 @@ class CudaDevice(Device):
         parts = (self.runtime.deviceGetAttribute(part, self.index) for part in _COMPUTE_CAPABILITY)
         return "".join(map(str, parts))
 
+    def problem(self) -> str | None:
+        architecture, known = int(self.architecture()), self.cuda.nvrtc.getSupportedArchs()
+        if architecture in known:
+            return None
+        cure = (
+            "Uninstall CuPy and NVRTC, and install storage-core with the extra 'cuda' (CUDA 12)."
+            if architecture < min(known)
+            else "Upgrade NVRTC, or install storage-core with the extra 'cuda13'."
+        )
+        return (
+            f"NVRTC {self.cuda.nvrtc.getVersion()[0]} builds no kernels for sm_{architecture}, so "
+            f"conversions and strided copies go through the host, which is slower. {cure}"
+        )
+
 
 class CudaBackend(CuPyBackend):
     """NVIDIA GPUs."""

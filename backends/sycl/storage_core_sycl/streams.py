@@ -24,7 +24,10 @@ class Event:
         return status is dpctl.event_status_type.complete
 
     def synchronize(self) -> None:
+        # dpctl swallows what this wait throws, so only the status shows that it ended early.
         self.native.wait()
+        if not self.done():
+            raise RuntimeError("SYCL's wait failed; set DPCTL_VERBOSITY=error to see why")
 
 
 class Stream:
@@ -43,7 +46,8 @@ class Stream:
             event.synchronize()
 
     def synchronize(self) -> None:
-        self.native.wait()
+        # Never the queue's own wait: dpctl lets its C++ exception abort the process.
+        self.record().synchronize()
 
 
 class Streams:
@@ -82,7 +86,7 @@ class Streams:
     def synchronize(self) -> None:
         # dpnp works on the cached queue and never names it, even for memory that we exported.
         for queue in [*self._queues.copy().values(), dpctl.get_device_cached_queue(self._device)]:
-            queue.wait()
+            Event(queue).synchronize()
         for event in self._last_events.copy():
             event.synchronize()
         self._forget_dropped()

@@ -33,8 +33,13 @@ def current_device(index):
 
 
 def new_stream(device=0):
+    class OnItsDevice(seam.load().Stream):
+        def __del__(self):
+            with current_device(device):
+                super().__del__()
+
     with current_device(device):
-        return seam.load().Stream(non_blocking=True)
+        return OnItsDevice(non_blocking=True) if device else seam.load().Stream(non_blocking=True)
 
 
 @functools.cache

@@ -7,6 +7,7 @@ from tests.support.cuda_simulator import need_simulator
 from tests.support.processes import run_python
 
 PROGRAM = """
+    import gc
     import numpy as np
     import storage_core as sc
     from tests.support import cuda_simulator
@@ -22,9 +23,14 @@ PROGRAM = """
         __cuda_array_interface__ = halves.__cuda_array_interface__
 
     assert sc.astensor(Foreign()).to_numpy().tolist() == values.T.tolist()
-    del tensor, halves
+    kept = side.native
+    del tensor, halves, side
     sc.devices(), sc.synchronize(), sc.empty_cache()
     runtime = simulator.runtime
+    del kept
+    sc.stream("cuda:1")
+    gc.collect()
+    assert not runtime.streams
     print(runtime.contexts, runtime.getDevice(), simulator.driver.ctxGetCurrent())
 """
 

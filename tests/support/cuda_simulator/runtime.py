@@ -64,6 +64,7 @@ class Runtime:
         self.calls = Counter()
         self.failure = None
         self.peers = set()
+        self.compute_capability = 9, 0
         self.streams = {}
         self.events = {}
         self._current = Current()
@@ -113,7 +114,9 @@ class Runtime:
         return {"name": b"CUDA simulator", **common}
 
     def deviceGetAttribute(self, attrib, device):
-        known = {self.cudaDevAttrComputeCapabilityMajor: 9, self.cudaDevAttrMemoryPoolsSupported: 1}
+        known = {self.cudaDevAttrMemoryPoolsSupported: 1}
+        known[self.cudaDevAttrComputeCapabilityMajor] = self.compute_capability[0]
+        known[self.cudaDevAttrComputeCapabilityMinor] = self.compute_capability[1]
         return known.get(attrib, 0)
 
     def getDevice(self):
@@ -225,7 +228,9 @@ class Runtime:
 
     def streamDestroy(self, stream):
         # Finalizers call this, so it takes no lock. Work already queued still runs.
-        require(self.streams.pop(stream, None), f"the stream {stream:#x} is destroyed twice")
+        self.bind(self.getDevice())
+        self.queue(stream)
+        del self.streams[stream]
 
     @call
     def streamSynchronize(self, stream):

@@ -45,7 +45,11 @@ class Compiler:
 
     def compile_using_nvrtc(self, source, options, arch):
         self._calls["compile"] += 1
+        require(arch.startswith("gfx") or int(arch) in self.getSupportedArchs(), f"no sm_{arch}")
         return source.encode(), {}
+
+    def getSupportedArchs(self):
+        return 75, 80, 86, 89, 90, 100, 120  # Like NVRTC 13, none before Turing.
 
     def getVersion(self):
         return 0, 0  # No real one has it, so a real driver never gets these images from the cache.

@@ -54,6 +54,7 @@ def _capabilities_of(allocator: Allocator) -> dict[type, object]:
     exchange = CudaExchange(device, streams)
     return {
         protocols.Streams: streams,
+        protocols.Compiler: device,
         protocols.Pinning: CudaPinning(device),
         protocols.PeerCopy: CudaPeerCopy(device),
         protocols.Adoption: exchange,

@@ -58,6 +58,10 @@ class Device(ABC):
         """Call a function that gives the same answer whichever device is current."""
         return question(argument)
 
+    def problem(self) -> str | None:
+        """The `Compiler` capability: say why no kernel can be built for this GPU, if so."""
+        return None
+
     @abstractmethod
     def current(self) -> int:
         """Return the number by which the runtime knows what this thread has current."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import warnings
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
@@ -35,6 +37,7 @@ class Launcher:
         self._device = allocator.device
         self._functions: dict[Variant, cupy_api.Function] = {}
         self._tables: deque[tuple[CudaEvent, NDArray[np.int64]]] = deque()
+        self._refusals = itertools.count()
 
     def launch(
         self,
@@ -45,6 +48,10 @@ class Launcher:
         plan: bytes,
         stream: CudaStream,
     ) -> bool:
+        if not self._functions and (problem := self._device.problem()):
+            if next(self._refusals) == 0:
+                warnings.warn(f"{self._device}: {problem}", RuntimeWarning, stacklevel=1)
+            return False
         if table is not None:
             with self._allocator.scratch(table.nbytes, stream) as block:
                 self._upload(block, table, stream)

@@ -5,6 +5,7 @@ Every call names its stream, so CuPy's current stream is never read or changed.
 
 from __future__ import annotations
 
+import sys
 from collections import deque
 from typing import Any
 
@@ -27,6 +28,19 @@ def _hidden_from_collector(resource: object) -> object:
     holder = np.empty((), object)
     holder[()] = resource
     return holder
+
+
+def _stream_class(device: Device) -> type[cupy_api.Stream]:
+    """Return a class of CuPy streams that are destroyed on `device`, whoever drops them last.
+
+    CuPy's own uses the thread's current device, which can make a context on another GPU.
+    """
+
+    def destroy(stream: cupy_api.Stream, is_finalizing: Any = sys.is_finalizing) -> None:
+        if not is_finalizing():
+            device.call(device.cuda.Stream.__del__, stream)
+
+    return type("Stream", (device.cuda.Stream,), {"__del__": destroy})
 
 
 class _Loan:
@@ -96,6 +110,7 @@ class CudaStreams:
     def __init__(self, device: Device) -> None:
         self._device = device
         self._spare_events: deque[int] = deque()
+        self._stream_class = _stream_class(device)
         self._legacy = self._stream(device.cuda.Stream.null)
         # The per-thread stream is another stream in each thread, while ours cross threads. CUDA
         # orders the legacy stream with all of them, so it stands in.
@@ -105,7 +120,7 @@ class CudaStreams:
         return self._legacy
 
     def create(self) -> CudaStream:
-        return self._stream(self._device.call(self._device.cuda.Stream, non_blocking=True))
+        return self._stream(self._device.call(self._stream_class, non_blocking=True))
 
     def wrap(self, native: Any) -> CudaStream:
         handle = _handle_of(native)
