@@ -186,6 +186,7 @@ static void streamed_jobs(const Kernels *kernels) {
     decode(kernels, F64, IN_E2M1, (Span){STREAM_COPY_FROM / 8000, 128, 5}, (Span){1002, 16, 3}, 0);
     gather(kernels, (View){8, 2, {1171, 1168}, {1, 1171}}, 0);
     gather(kernels, (View){1, 2, {1024, 10496}, {1, -1024}}, 0);
+    gather(kernels, (View){2, 2, {1024, 5152}, {1, 1024}}, 1);
     gather(kernels, (View){16, 2, {811, 821}, {1, 811}}, 17);
     gather(kernels, (View){16, 2, {220001, 3}, {1, 220001}}, 17);
     gather(kernels, (View){4, 2, {301, 9001}, {-9100, 1}}, 17);

@@ -92,6 +92,12 @@ def test_tall_transposes_pack_in_whole_and_partial_strips(check, itemsize, rows,
         check(itemsize, (rows, row_bytes // itemsize), (1, direction * (rows + 3)))
 
 
+@pytest.mark.parametrize("itemsize", ITEMSIZES)
+@pytest.mark.parametrize(("row_bytes", "skew"), [(10_240, 3), (10_240 + 48, 0), (10_240 + 80, 63)])
+def test_tall_transposes_pack_into_rows_that_begin_within_a_line(check, itemsize, row_bytes, skew):
+    check(itemsize, (1061, row_bytes // itemsize), (1, 1061), skew=skew)
+
+
 @given(
     itemsize=st.sampled_from(ITEMSIZES),
     axes=st.lists(

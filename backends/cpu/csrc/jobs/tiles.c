@@ -15,11 +15,13 @@ enum {
     TINY_TILE_BYTES = 256,
     /* A transpose does not split rows up to this length, so its tiles are contiguous. */
     WHOLE_ROW_BYTES = 512,
+    /* Rows up to this length that begin within a line lose more at their ends than strips gain. */
+    RAGGED_ROW_BYTES = 2048,
     /* Rows a multiple of this apart compete for a few sets of the cache. */
     CLASHING_PITCH = 1024,
     /* A strip's first read and last write overlap nothing, so it should have many bands. */
-    SHORTEST_STRIP = 2 * BAND_ROWS,
-    TALLEST_STRIP = 16 * BAND_ROWS,
+    SHORTEST_STRIP = 4 * BAND_ROWS,
+    TALLEST_STRIP = 32 * BAND_ROWS,
 };
 
 /* One of the nested loops that visit the tiles, with the bytes that each turn moves by. */
@@ -47,6 +49,10 @@ _Static_assert(BAND_ROWS *STRIP_BYTES <= TILE_BYTES, "a band can be packed as a 
 
 static bool has_gaps(Tile tile) {
     return tile.step != tile.itemsize;
+}
+
+static bool rows_begin_on_lines(Tile tile) {
+    return ((uintptr_t)tile.target | tile.pitch) % LINE == 0;
 }
 
 static void pack_in_place(const Kernels *kernels, Tile tile, bool stream) {
@@ -82,10 +88,11 @@ static void pack_then_copy(const Kernels *kernels, Tile tile, bool stream) {
 /* What does not make up a whole band is packed as an ordinary tile. */
 static void pack_strip(const Kernels *kernels, Tile strip, bool stream) {
     Tile part = strip;
-    part.rows =
-        strip.columns * strip.itemsize == STRIP_BYTES ? strip.rows / BAND_ROWS * BAND_ROWS : 0;
+    part.rows = strip.rows / BAND_ROWS * BAND_ROWS;
+    part.columns += rows_begin_on_lines(strip) ? 0 : LINE / strip.itemsize;
     if (part.rows)
         kernels->stream_strip(part, scratch);
+    part.columns = strip.columns;
     for (size_t top = part.rows; top < strip.rows; top += BAND_ROWS) {
         part.target = strip.target + top * strip.pitch;
         part.source = strip.source + top * strip.itemsize;
@@ -142,19 +149,36 @@ static size_t choose_row_axis(const Layout *layout) {
     return plane_bytes < TINY_TILE_BYTES ? longest : axis;
 }
 
-static bool rows_begin_on_lines(Tile tile) {
-    return ((uintptr_t)tile.target | tile.pitch) % LINE == 0;
-}
-
 /* The fewest adjacent bytes that are worth streaming. The partial lines at a run's ends are not. */
 static size_t shortest_run(Tile tile) {
     return rows_begin_on_lines(tile) ? 4 * LINE : 16 * LINE;
 }
 
 static bool suits_strips(Tile plane) {
+    size_t least = rows_begin_on_lines(plane) ? WHOLE_ROW_BYTES : RAGGED_ROW_BYTES;
     return is_transpose(plane) && plane.row_stride == (ptrdiff_t)plane.itemsize &&
-           rows_begin_on_lines(plane) && plane.rows >= SHORTEST_STRIP &&
-           plane.columns * plane.itemsize > WHOLE_ROW_BYTES;
+           plane.rows >= SHORTEST_STRIP && plane.columns * plane.itemsize > least;
+}
+
+static void copy_columns(const Kernels *kernels, Tile plane, Layout layout, size_t begin,
+                         size_t end) {
+    layout.axes[layout.rank - 1].length = end - begin;
+    if (begin < end)
+        run_strided(kernels, plane.target + begin * plane.step,
+                    plane.source + (ptrdiff_t)begin * plane.column_stride, &layout);
+}
+
+/* Strips write whole lines, so in a row that begins within one they are shifted to the right.
+ * Copies the columns that they may miss at both ends, and returns how many to cut into strips. */
+static size_t copy_margins(const Kernels *kernels, Tile plane, const Layout *layout) {
+    uintptr_t starts = (uintptr_t)plane.target;
+    for (size_t axis = 0; axis < layout->rank - 1; axis++)
+        starts |= (uintptr_t)layout->axes[axis].target_stride;
+    size_t shift = starts % LINE ? LINE / plane.itemsize : 0, width = STRIP_BYTES / plane.itemsize;
+    size_t columns = (plane.columns - shift) / width * width;
+    copy_columns(kernels, plane, *layout, 0, shift);
+    copy_columns(kernels, plane, *layout, columns, plane.columns);
+    return columns;
 }
 
 /* Each column of a transpose is a separate run of the source: the fewer, the better it prefetches.
@@ -243,6 +267,7 @@ void run_strided(const Kernels *kernels, char *target, const char *source, const
     if (job.stream && kernels->stream_strip && suits_strips(plane)) {
         job.first.rows = smaller(plane.rows, TALLEST_STRIP);
         job.first.columns = STRIP_BYTES / plane.itemsize;
+        job.columns = simple.axes[simple.rank - 1].length = copy_margins(kernels, plane, &simple);
         job.pack = pack_strip;
     }
     nest_loops(&job, &simple, row_axis);

@@ -46,35 +46,49 @@ SIMD INLINE void read_line(Reader *reader, ptrdiff_t stride, size_t size) {
 }
 
 /* Reads each band while it writes the one before, a line for a line. Memory then has reads and
- * writes to work on at once, as in a plain copy. Taking turns by the tile is half as fast. */
-SIMD INLINE void stream_sized(Tile strip, char *scratch, size_t size) {
+ * writes to work on at once, as in a plain copy. Taking turns by the tile is half as fast, and so
+ * is streaming lines to several rows in turn: a few rows are staged, and then written one by one.
+ */
+SIMD INLINE void stream_sized(Tile strip, char *scratch, size_t width, size_t size) {
     const size_t height = 16 / size, stride = BAND_ROWS * size + LINE;
     char *bands[] = {scratch, scratch + STRIP_SCRATCH / 2};
     Reader reader = {bands[0], strip.source};
-    for (size_t line = 0; line < BAND_ROWS * STRIP_BYTES / LINE; line++)
+    for (size_t line = 0; line < BAND_ROWS * width / LINE; line++)
         read_line(&reader, strip.column_stride, size);
 
     for (size_t top = 0; top < strip.rows; top += BAND_ROWS) {
         size_t turn = top / BAND_ROWS % 2, next = top + BAND_ROWS;
         reader = (Reader){bands[!turn], strip.source + next * size};
-        for (size_t row = 0; row < BAND_ROWS; row += height)
-            for (size_t left = 0; left < STRIP_BYTES; left += LINE) {
-                for (size_t i = 0; next < strip.rows && i < height; i++)
-                    read_line(&reader, strip.column_stride, size);
-
-                char *target = strip.target + (top + row) * strip.pitch + left;
-                const char *source = bands[turn] + left / size * stride + row * size;
-                Vector first[16], second[16];
-                transpose_block(first, source, (ptrdiff_t)stride, size);
-                transpose_block(second, source + VECTOR / size * stride, (ptrdiff_t)stride, size);
+        for (size_t row = 0; row < BAND_ROWS; row += height) {
+            _Alignas(LINE) char staged[16][STRIP_BYTES + LINE];
+            for (size_t left = 0; left < width; left += VECTOR) {
+                Vector vectors[16];
+                transpose_block(vectors, bands[turn] + left / size * stride + row * size,
+                                (ptrdiff_t)stride, size);
                 UNROLL(16)
                 for (size_t i = 0; i < height; i++)
-                    store_line(target + i * strip.pitch, first[i], second[i], true);
+                    store_squares(staged[i] + left, vectors[i]);
             }
+            for (size_t i = 0; i < height; i++) {
+                char *target = strip.target + (top + row + i) * strip.pitch;
+                size_t left = bytes_before_line(target, LINE);
+                for (size_t done = 0; done < width; done += LINE, left += LINE) {
+                    if (next < strip.rows)
+                        read_line(&reader, strip.column_stride, size);
+                    if (done < STRIP_BYTES)
+                        store_line(target + left, load_32(staged[i] + left),
+                                   load_32(staged[i] + left + VECTOR), true);
+                }
+            }
+        }
     }
 }
 
 SIMD void avx2_stream_strip(Tile strip, char *scratch) {
-    WITH_ITEMSIZE(strip.itemsize, stream_sized, strip, scratch)
+    if (strip.columns * strip.itemsize == STRIP_BYTES) {
+        WITH_ITEMSIZE(strip.itemsize, stream_sized, strip, scratch, STRIP_BYTES)
+    } else {
+        WITH_ITEMSIZE(strip.itemsize, stream_sized, strip, scratch, STRIP_BYTES + LINE)
+    }
 }
 #endif

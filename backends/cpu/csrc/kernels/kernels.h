@@ -45,9 +45,9 @@ typedef struct {
 /* A strip is a tall transpose, STRIP_BYTES wide in the target, that is moved in bands of rows. */
 enum {
     STRIP_BYTES = 4 * LINE,
-    BAND_ROWS = 512,
+    BAND_ROWS = 256,
     /* Two bands, with a line between their columns so that those do not clash in the cache. */
-    STRIP_SCRATCH = 2 * STRIP_BYTES * (BAND_ROWS + LINE),
+    STRIP_SCRATCH = 2 * (STRIP_BYTES + LINE) * (BAND_ROWS + LINE),
 };
 
 /* Turns `count` elements into as many of another dtype, under the default floating-point modes.
@@ -71,8 +71,9 @@ typedef struct {
     const StepTable *steps;
     void (*fill)(char *target, size_t nbytes, const Pattern *pattern, bool stream);
     void (*pack)(Tile tile); /* For a tile whose `step` is its item size. */
-    /* Streams a strip of whole bands, whose rows begin on lines and whose source has contiguous
-     * columns. NULL in a set without streaming stores. */
+    /* Streams STRIP_BYTES of each row, from its first whole line on. The strip has whole bands, a
+     * source with contiguous columns, and one more line of columns unless its rows begin on lines.
+     * NULL in a set without streaming stores. */
     void (*stream_strip)(Tile strip, char *scratch);
     void (*fence)(void);
 } Kernels;
