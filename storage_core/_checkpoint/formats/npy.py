@@ -10,6 +10,7 @@ from numpy.lib import format as numpy_format
 
 from storage_core._base import dtypes, layout
 from storage_core._checkpoint.formats import zips
+from storage_core._checkpoint.formats.checksums import Wrapper
 from storage_core._checkpoint.formats.entries import (
     Encoding,
     Entry,
@@ -40,19 +41,26 @@ def parse(source: Source) -> Header:
 
 def parse_archive(archive: zips.Archive) -> Header:
     # Folders that macOS has zipped hold a twin of each file under __MACOSX.
-    members = [m for m in archive.members if m.endswith(_SUFFIX) and not m.startswith("__MACOSX/")]
-    if archive.members and not members:
+    members = [member for member in archive.members if not member.startswith("__MACOSX/")]
+
+    def read(member: str) -> tuple[str, Entry] | None:
+        source, start = archive.open(member)
+        if start:
+            source = Wrapper(source, start, archive.members[member].file_size)
+        if not member.endswith(_SUFFIX) and source.read(0, len(MAGIC)) != MAGIC:
+            return None
+        with about_tensor(name := member.removesuffix(_SUFFIX)):
+            return name, _entry(source)
+
+    arrays = list(filter(None, zips.for_each(archive.source, members, read)))
+    if archive.members and not arrays:
         raise FileFormatError(
             "this zip archive is neither torch's nor NumPy's. It holds "
             f"{quoted(list(archive.members))}. Unpack it first."
         )
-
-    def read(member: str) -> tuple[str, Entry]:
-        name, source = member.removesuffix(_SUFFIX), archive.open(member, checked=True)[0]
-        with about_tensor(name):
-            return name, _entry(source)
-
-    return Header("numpy", dict(zips.for_each(archive.source, members, read)))
+    if len(entries := dict(arrays)) < len(arrays):
+        raise FileFormatError(f"two arrays have one name, with and without {_SUFFIX}.")
+    return Header("numpy", entries)
 
 
 def _entry(source: Source) -> Entry:
@@ -89,7 +97,8 @@ def _read_header(source: Source) -> tuple[Any, bool, Any, int]:
         raise FileFormatError(f"has a header of {start} bytes, above {_MOST_HEADER_BYTES}.")
     if start > source.size:
         raise FileFormatError(f"has half a header: {truncated(source.size, start)}")
-    text = (data if start <= len(data) else source.read(0, start))[8:start]
+    # A read that ends where the data begins lets the CRC of a zip's member be carried on.
+    text = (data if start == len(data) else source.read(0, start))[8:start]
     # NumPy cannot read the code that it writes for float8_e5m2. Other float8 types get this one.
     header = io.BytesIO(text.replace(b"'<f1'", b"'|V1'"))
     # Version 3 differs from 2 only in the names of fields, which no dtype of ours has.

@@ -68,7 +68,7 @@ def parse_archive(archive: zips.Archive) -> Header:
     def contents(name: str) -> bytes:
         if (size := archive.members[folder + name].file_size) > MOST_HEADER_BYTES:
             raise FileFormatError(f"{name} is too large: it has {size} bytes, above 100 MB.")
-        source, start = archive.open(folder + name, checked=False)
+        source, start = archive.open(folder + name)
         return source.read(start, size)
 
     storages = _Storages()
@@ -80,8 +80,7 @@ def parse_archive(archive: zips.Archive) -> Header:
             raise FileFormatError(
                 f"the storage {quoted(member)} is missing, or has fewer than its {nbytes} bytes."
             )
-    # torch can be told to write no CRCs, and never checks them.
-    places = dict(zip(storages.sizes, archive.open_all(members, checked=False), strict=True))
+    places = dict(zip(storages.sizes, archive.open_all(members), strict=True))
     is_swapped = f"{folder}byteorder" in archive.members and contents("byteorder") == b"big"
     return _header(archive.source, value, storages, places, (swap_bytes,) if is_swapped else ())
 
@@ -101,6 +100,8 @@ def parse_legacy(source: Source) -> Header:
         end += 8 + storages.sizes[key]
     if end > source.size:
         raise FileFormatError(truncated(source.size, end))
+    if not zips.is_padding(source.read(end, 512)):
+        raise FileFormatError(zips.SEVERAL)
     counts = zips.for_each(source, keys, lambda key: source.read(places[key][1] - 8, 8))
     for key, count in zip(keys, counts, strict=True):
         if int.from_bytes(count, "little") != storages.first[key].count:

@@ -1,21 +1,23 @@
 """Zip archives, as torch and NumPy write them. `zipfile` lists the members and inflates them.
 
-A member that is not compressed is a range of the archive, and is read like any other.
+A member that is not compressed is a range of the archive, and is read like any other. Once all
+of a member has been read, it must match its CRC.
 """
 
 from __future__ import annotations
 
 import copy
+import functools
 import os
 import struct
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from mmap import mmap
 from typing import Any
 
 from storage_core._checkpoint import workers
+from storage_core._checkpoint.formats.checksums import Checked, Range, Wrapper
 from storage_core._checkpoint.sources.base import Source
 from storage_core._checkpoint.sources.cursor import truncated
 from storage_core._checkpoint.text import printable, quoted
@@ -27,17 +29,23 @@ MAGIC = (b"PK\x03\x04", b"PK\x05\x06")
 _MOST_DIRECTORY_BYTES = 12 * 2**20
 _MOST_INFLATION = 1032  # Deflate can do no better.
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
+_END_BYTES = 22
+_IS_UTF8 = 0x800
 _INFLATE_BYTES = 2**20
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, struct.error)
+SEVERAL = (
+    "the file holds more than one checkpoint, as after several calls of torch.save or numpy.savez "
+    "on one open file, or has other data around it. Save each to a file of its own."
+)
 
 
 class Archive:
     """A zip file's members by name, which fit in it and can be read."""
 
     def __init__(self, source: Source) -> None:
-        self.source = source
+        self.source, self._checked, file = source, Checked(source), _AsFile(source)
         try:
-            infos = zipfile.ZipFile(_AsFile(source)).infolist()
+            listing = zipfile.ZipFile(file)
         except FileFormatError:
             raise
         except _DAMAGE as error:
@@ -47,21 +55,29 @@ class Archive:
                 f"this zip archive is truncated or damaged ({printable(error)[:200]}). "
                 "Download or copy it again."
             ) from None
-        listed = [info for info in infos if not info.filename.endswith("/")]
+        infos = listing.infolist()
+        # `zipfile` lists the last archive of a file, and passes over whatever lies around it.
+        after = file.tail[file.tail.rfind(MAGIC[1]) + _END_BYTES + len(listing.comment) :]
+        first = min([info.header_offset for info in infos], default=listing.start_dir)
+        if source.name.endswith(".distcp"):
+            raise FileFormatError(
+                "this is one file of a torch.distributed.checkpoint folder. It holds pieces of "
+                "tensors without their names, so it cannot be loaded by itself."
+            )
+        if first > 0 or not is_padding(after):
+            raise FileFormatError(SEVERAL)
+        listed = [info for info in infos if info.file_size or not info.filename.endswith("/")]
         self.members = {info.filename: info for info in listed}
         if len(self.members) < len(listed):
             raise FileFormatError("the zip archive has duplicate names.")
         if sum(info.compress_size for info in listed) > source.size:
             raise FileFormatError("the members of the zip archive overlap, or it is truncated.")
 
-    def open_all(self, names: list[str], *, checked: bool) -> list[tuple[Source, int]]:
-        """Return a source for each member, and where it begins there.
+    def open_all(self, names: list[str]) -> list[tuple[Source, int]]:
+        return for_each(self.source, names, self.open)
 
-        If `checked`, a member that is read from its first byte to its last must match its CRC.
-        """
-        return for_each(self.source, names, lambda name: self.open(name, checked=checked))
-
-    def open(self, name: str, *, checked: bool) -> tuple[Source, int]:
+    def open(self, name: str) -> tuple[Source, int]:
+        """Return a source for a member, and where it begins there. Each is to be opened once."""
         info = self.members[name]
         is_stored = info.compress_type == zipfile.ZIP_STORED
         if info.flag_bits & 1 or not (is_stored or info.compress_type == zipfile.ZIP_DEFLATED):
@@ -75,16 +91,27 @@ class Archive:
                 f"the member {quoted(name)} claims {info.file_size} bytes, which its "
                 f"{info.compress_size} cannot give."
             )
-        header = self.source.read(max(info.header_offset, 0), _LOCAL_HEADER.size)
-        magic, *lengths = _LOCAL_HEADER.unpack(header.ljust(_LOCAL_HEADER.size))
+        spelled = info.orig_filename.encode("utf-8" if info.flag_bits & _IS_UTF8 else "cp437")
+        header = self.source.read(max(info.header_offset, 0), _LOCAL_HEADER.size + len(spelled))
+        magic, *lengths = _LOCAL_HEADER.unpack_from(header.ljust(_LOCAL_HEADER.size))
         if magic != MAGIC[0] or info.header_offset < 0:
             raise FileFormatError(f"the member {quoted(name)} is not where the archive lists it.")
         start = info.header_offset + _LOCAL_HEADER.size + sum(lengths)
         if (end := start + info.compress_size) > self.source.size:
             raise FileFormatError(f"at member {quoted(name)}, {truncated(self.source.size, end)}")
+        if lengths[0] != len(spelled) or header[_LOCAL_HEADER.size :] != spelled:
+            raise _damaged(self.source.name, info, "its own header gives it another name")
         if not is_stored:
             return _Deflated(self.source, info, start), 0
-        return (_Checked(self.source, info, start), 0) if checked else (self.source, start)
+        if not (info.CRC and info.file_size):  # torch can be told to write no CRCs.
+            return self.source, start
+        damaged = functools.partial(_damaged, self.source.name, info, "its CRC is wrong")
+        self._checked.expect(Range(start, end, info.CRC, damaged))
+        return self._checked, start
+
+
+def is_padding(data: bytes) -> bool:
+    return not data.strip(b"\0\r\n")
 
 
 def for_each(source: Source, items: list[Any], read: Callable[[Any], Any]) -> list[Any]:
@@ -96,10 +123,15 @@ def for_each(source: Source, items: list[Any], read: Callable[[Any], Any]) -> li
 
 
 class _AsFile:
-    """The methods that `zipfile` needs, over a source."""
+    """The methods that `zipfile` needs, over a source.
+
+    Attributes:
+        tail: The longest end of the source that has been read.
+    """
 
     def __init__(self, source: Source) -> None:
         self._source, self._position = source, 0
+        self.tail = b""
 
     def seekable(self) -> bool:
         return True
@@ -117,60 +149,30 @@ class _AsFile:
             raise FileFormatError("the zip archive has too many members: their list passes 12 MiB.")
         data = self._source.read(self._position, most)
         self._position += len(data)
+        if self._position == self._source.size and len(data) > len(self.tail):
+            self.tail = data
         return data
 
 
-class _Member(Source):
-    is_sequential = True
-
-    def __init__(self, archive: Source, info: zipfile.ZipInfo, start: int) -> None:
-        self._archive, self._info, self._start = archive, info, start
-        self.name, self.size = archive.name, info.file_size
-        self.request_bytes, self.threads = archive.request_bytes, archive.threads
-        self.is_remote = archive.is_remote
-
-    def _damaged(self, cause: object) -> FileFormatError:
-        return FileFormatError(
-            f"{printable(self.name)}: the member {quoted(self._info.filename)} is damaged: "
-            f"{printable(cause)[:200]}. Download or copy the file again."
-        )
+def _damaged(archive: str, info: zipfile.ZipInfo, cause: object) -> FileFormatError:
+    return FileFormatError(
+        f"{printable(archive)}: the member {quoted(info.filename)} is damaged: "
+        f"{printable(cause)[:200]}. Download or copy the file again."
+    )
 
 
-class _Checked(_Member):
-    """A member that is not compressed. A reader that passes over all of it checks its CRC."""
-
-    # A reader may start this far in, after a header, and still check it all.
-    _MOST_SKIPPED = 2**16
-
-    _crc: int | None = None
-    _reached = 0
-
-    @contextmanager
-    def reader(self) -> Iterator[Source]:
-        reader = copy.copy(self)
-        reader._crc = 0
-        yield reader
-
-    def read_into(self, buffers: list[memoryview], position: int) -> None:
-        if self._crc is not None and not self._reached and 0 < position <= self._MOST_SKIPPED:
-            buffers, position = [memoryview(bytearray(position)), *buffers], 0
-        self._archive.read_into(buffers.copy(), self._start + position)
-        if self._crc is not None and position == self._reached:
-            for buffer in buffers:
-                self._crc = zlib.crc32(buffer, self._crc)
-                self._reached += len(buffer)
-            if self._reached == self.size and self._crc != self._info.CRC:
-                raise self._damaged("its CRC is wrong")
-
-    def mapping(self) -> tuple[mmap, int] | None:
-        found = self._archive.mapping()
-        return found and (found[0], found[1] + self._start)
-
-
-class _Deflated(_Member):
+class _Deflated(Wrapper):
     """A compressed member. To reach a byte, a reader inflates all that come before it."""
 
+    is_sequential = True
     _stream: zipfile.ZipExtFile | None = None
+
+    def __init__(self, archive: Source, info: zipfile.ZipInfo, start: int) -> None:
+        super().__init__(archive, start, info.file_size)
+        self._info = info
+
+    def mapping(self) -> None:
+        return None
 
     @contextmanager
     def reader(self) -> Iterator[Source]:
@@ -178,7 +180,7 @@ class _Deflated(_Member):
         # `zipfile` stops at the stated size. With room for one more byte, we see any excess.
         roomy.file_size += 1
         # Those that `ZipFile.open` makes would share one position, and take turns.
-        file: Any = _AsFile(self._archive)
+        file: Any = _AsFile(self._inner)
         file.seek(self._start)
         reader._stream = zipfile.ZipExtFile(file, "r", roomy)
         with reader._stream:
@@ -209,7 +211,7 @@ class _Deflated(_Member):
             raise
         except _DAMAGE as error:
             cause = "it fails its CRC, or inflates past its size" if "CRC" in str(error) else error
-            raise self._damaged(cause) from None
+            raise _damaged(self.name, self._info, cause) from None
 
 
 def _inflate(stream: zipfile.ZipExtFile, count: int) -> bytes:
