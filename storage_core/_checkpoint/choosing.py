@@ -16,7 +16,13 @@ _USUAL = ("model", "pytorch_model", "diffusion_pytorch_model")
 _NOT_WEIGHTS = re.compile(
     r"(training_args|optimizer|scheduler|scaler|rng_state)(_\d+)?\.(bin|pth?)"
 )
+# What is added to a model, and is chosen only if the folder has nothing else.
+_ADDITIONS = ("adapter_model", "value_head")
+# After any other name, a dot may as well belong to a version, as in style_v1.5.
+_VARIANT = re.compile(r"(fp|bf|f|u?int|nf|[it]?q|mxfp|nvfp)\d\w*|\d+bit|(non[_-]?)?ema")
 _SHARD_NUMBER = re.compile(r"-(\d+)-of-(\d+)(?=\.|$)")
+# The vision part of a GGUF model comes in the same precisions as the model.
+_PROJECTOR = re.compile(r"(?is).*mmproj.*\.gguf")
 _PLAIN_MODEL = "model.safetensors"
 
 
@@ -38,16 +44,14 @@ class _Candidate(NamedTuple):
 
 def choose(names: list[str], variant: str | None) -> Choice:
     names = sorted(name for name in names if not name.startswith("."))
-    if variant is None and (choice := _plain_safetensors(names)):
-        return choice
-    others: list[str] = []
-    for suffixes in _SUFFIXES:
-        found = [c for name in names if (c := _candidate(name, suffixes))]
-        wanted = [c for c in found if variant is None or _has_variant(c, variant)]
-        if wanted:
-            return _best(wanted, variant)
-        others += [c.name for c in found]
-    if others:
+    models = [name for name in names if not _PROJECTOR.fullmatch(name)]
+    by_format = [[c for name in models if (c := _candidate(name, s))] for s in _SUFFIXES]
+    wanted = [[c for c in cs if variant is None or _has_variant(c, variant)] for cs in by_format]
+    if any(wanted):
+        found = min(filter(None, wanted), key=lambda found: min(map(_rank, found)))
+        is_plain = variant is None and found is wanted[0]
+        return (_plain_safetensors(names) if is_plain else None) or _best(found, variant)
+    if others := [candidate.name for found in by_format for candidate in found]:
         raise FileFormatError(
             f"the folder has no variant {quoted(variant)}, only {quoted(others)}."
         )
@@ -65,6 +69,19 @@ def index_of(name: str) -> str | None:
     """Return the usual name of the index that lists a file, if that is a numbered shard."""
     whole, count = _SHARD_NUMBER.subn("", name)
     return f"{whole}.index.json" if count else None
+
+
+def _rank(candidate: _Candidate) -> int:
+    """Say how far a name is from that of a model. Only between equals does the format decide."""
+    stem, _, variant = candidate.label.partition(".")
+    if stem in _USUAL:
+        return 1 if variant else 0
+    return 3 if stem in _ADDITIONS else 2
+
+
+def _is_variant_of_any(label: str, labels: set[str]) -> bool:
+    plain, _, variant = label.rpartition(".")
+    return plain in labels and (plain in _USUAL or bool(_VARIANT.fullmatch(variant)))
 
 
 def _plain_safetensors(names: list[str]) -> Choice | None:
@@ -103,7 +120,7 @@ def _has_variant(candidate: _Candidate, variant: str) -> bool:
 def _best(found: list[_Candidate], variant: str | None) -> Choice:
     labels = {candidate.label for candidate in found}
     if variant is None:
-        labels -= {label for label in labels if label.rpartition(".")[0] in labels}
+        labels -= {label for label in labels if _is_variant_of_any(label, labels)}
     for usual in _USUAL:
         if preferred := {label for label in labels if label.partition(".")[0] == usual}:
             labels = preferred

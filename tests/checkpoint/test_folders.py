@@ -27,7 +27,16 @@ def fill(folder, files):
         (f"{UNET}.safetensors {UNET}.fp16.safetensors", None, 0),
         (f"{UNET}.safetensors {UNET}.fp16.safetensors", "fp16", 1),
         ("unet.safetensors unet.fp16.safetensors unet.bin", None, 0),
-        ("model.fp16.safetensors pytorch_model.bin", None, 0),
+        ("model.fp16.safetensors pytorch_model.bin", None, 1),
+        ("value_head.safetensors pytorch_model.bin", None, 1),
+        ("adapter_model.safetensors pytorch_model.bin", None, 1),
+        ("adapter_model.safetensors pytorch_model.bin.index.json>a.bin", None, 1),
+        ("adapter_model.safetensors consolidated.00.pth", None, 1),
+        ("head.fp16.safetensors pytorch_model.fp16.bin", "fp16", 1),
+        ("model.safetensors pytorch_model.bin", None, 0),
+        ("model.safetensors model.pruned.safetensors", None, 0),
+        ("mmproj-F16.gguf gemma-F16.gguf", "F16", 1),
+        ("gemma.mmproj-f16.gguf gemma-Q8_0.gguf", None, 1),
         ("model.safetensors pytorch_model.fp16.bin", "fp16", 1),
         (f"model.safetensors.index.fp16.json>{FP16_SHARD}", None, 0),
         (f"model.safetensors.index.fp16.json>{FP16_SHARD} model.safetensors", None, 1),
@@ -52,6 +61,9 @@ def test_a_folder_gives_the_checkpoint_that_was_meant(tmp_path, files, variant, 
     [
         ("model.fp16.safetensors model.bf16.safetensors", None, "several.*bf16.*variant"),
         ("sd-v1.5.safetensors vae.safetensors", None, "several"),
+        ("style_v1.safetensors style_v1.5.safetensors", None, "several"),
+        ("llama-3.gguf llama-3.1-8b.gguf", None, "several"),
+        ("mmproj-F16.gguf gemma-Q8_0.gguf", "F16", "no variant 'F16'"),
         ("model.safetensors", "fp16", "no variant 'fp16', only.*model.safetensors"),
         ("pytorch_model-00001-of-00002.bin", None, "index is missing"),
     ],
@@ -60,6 +72,11 @@ def test_a_folder_that_leaves_doubt_is_refused(tmp_path, files, variant, cause):
     fill(tmp_path, files)
     with pytest.raises(sc.FileFormatError, match=cause):
         sc.load(tmp_path, variant=variant)
+
+
+def test_a_projector_loads_when_it_is_named(tmp_path):
+    fill(tmp_path, "mmproj-F16.gguf")
+    assert list(sc.load(tmp_path / "mmproj-F16.gguf", variant="F16")) == ["mmproj-F16.gguf"]
 
 
 def test_a_variant_must_not_contradict_the_file_that_is_named(tmp_path):
