@@ -4,8 +4,10 @@ import gc
 import json
 import os
 import re
+import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import storage_core as sc
@@ -77,6 +79,29 @@ def test_half_the_memory_gives_the_same_tokens_and_keeps_part_of_the_model(chat,
     steps = sum(len(reply["tokens"]) for reply in REPLIES)
     assert after.peak_bytes <= half
     assert half <= (after.uploaded_bytes - before.uploaded_bytes) / steps < 1.6 * half
+
+
+def test_the_model_quantized_to_block_fp8_loads_as_torch_decodes_it_and_answers(tmp_path):
+    torch, files = need_module("torch"), need_module("safetensors.torch")
+    for name in ("config.json", "tokenizer.json"):
+        shutil.copy(need_checkpoint(SMOLLM, name), tmp_path)
+    stored = files.load_file(need_checkpoint(SMOLLM))
+    expected = stored.copy()
+    for name in [name for name in stored if name.endswith("proj.weight")]:
+        weight = stored[name].float()
+        grid = torch.nn.functional.max_pool2d(weight.abs()[None], 128, ceil_mode=True)[0] / 448
+        scales = torch.kron(grid, torch.ones(128, 128))[: len(weight), : weight.shape[1]]
+        stored[name], stored[f"{name}_scale_inv"] = (weight / scales).to(torch.float8_e4m3fn), grid
+        expected[name] = (stored[name].float() * scales).bfloat16()
+    files.save_file(stored, tmp_path / "model.safetensors")
+
+    loaded = sc.load(tmp_path, need_kernels(DEVICE), "bfloat16")
+    assert loaded.keys() == expected.keys() < stored.keys()
+    for name, weight in expected.items():
+        assert np.array_equal(loaded.pop(name).to_numpy().view("i2"), weight.view(torch.int16)), name
+
+    chat = Chat(str(tmp_path), DEVICE, CONTEXT)
+    assert "Paris" in chat.tokenizer.decode(list(chat.reply("What is the capital of France?", 8)))
 
 
 def test_a_reply_that_could_outgrow_the_cache_is_refused(chat):
