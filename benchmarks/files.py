@@ -149,7 +149,7 @@ def tiny_tensors(report, _, file):
 def from_bin(report, path, file):
     torch.save(safetensors.torch.load_file(path), file)
     peers = {"torch.load": lambda: torch.load(file)}
-    report.compare("load a .bin", lambda: sc.load(file), peers, target=2, cold=sc.empty_cache)
+    report.compare("load a .bin", lambda: sc.load(file), peers, target=1.5, cold=sc.empty_cache)
 
 
 def open_gguf(report, _, file):

@@ -12,6 +12,7 @@ from storage_core._checkpoint.shards import Shards
 from tests.checkpoint.samples import MIB
 from tests.checkpoint.writers import write, zipped
 from tests.support.parts import need_module
+from tests.support.processes import run_python
 
 torch = need_module("torch")
 
@@ -51,6 +52,21 @@ def test_a_flipped_bit_is_refused_on_every_device(tmp_path, device):
     flip(path, np.float32([1234, 1235]).tobytes())
     with pytest.raises(sc.FileFormatError, match="CRC"):
         sc.load(path, device)
+
+
+def test_crcs_are_checked_without_zlib_ng(tmp_path):
+    path = write("torch", tmp_path / "file", {"w": np.arange(9, dtype=np.float32)})
+    flip(path, np.float32([4, 5]).tobytes())
+    program = f"""
+        import sys
+        sys.modules["zlib_ng"] = None
+        import storage_core as sc
+        try:
+            sc.load({str(path)!r})
+        except sc.FileFormatError as error:
+            print(error)
+    """
+    assert "CRC is wrong" in run_python(program).stdout
 
 
 def test_a_flipped_bit_in_the_pickle_is_refused(tmp_path):

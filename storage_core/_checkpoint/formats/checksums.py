@@ -8,13 +8,17 @@ from __future__ import annotations
 import bisect
 import functools
 import threading
-import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from mmap import mmap
 from typing import NamedTuple
 
 from storage_core._checkpoint.sources.base import Source
+
+try:  # The extra `cpu` brings this one, which is several times as fast.
+    from zlib_ng.zlib_ng import crc32
+except ImportError:
+    from zlib import crc32  # type: ignore[assignment]
 
 # Threads finish nearly in order, so only the pieces of slices wait for long.
 _MOST_WAITING = 4096
@@ -90,7 +94,7 @@ class Checked(Wrapper):
             if each.is_sound is None:
                 start, end, crc = max(each.start, position), min(each.end, ends[-1]), 0
                 for data in _between(buffers, ends, start, end):
-                    crc = zlib.crc32(data, crc)
+                    crc = crc32(data, crc)
                 self._add(each, start, _Piece(end, crc))
             if each.is_sound is False:
                 self.require_unchanged()
