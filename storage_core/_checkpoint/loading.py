@@ -69,7 +69,7 @@ class Load:
         self._into = selecting.as_mapping(into, "into")
         self._names = selecting.as_names(into if names is None else names)
         self._done = self._total = 0
-        self._uncast: set[str] = set()  # The scales that are to be loaded.
+        self._uncast: set[str] = set()  # Scales and packed codes, which `dtype` leaves alone.
         self._applied: set[str] = set()  # The scales that decoding reads.
 
     def run(self, shards: Shards) -> dict[str, Tensor]:
@@ -149,6 +149,16 @@ class Load:
                     raise DTypeMismatchError(
                         f"The scale {quoted(name)} is {stored}, and its target in `into` is "
                         f"{wanted}. A scale is never rounded: give it a target of its own dtype.",
+                        wanted,
+                        stored,
+                    )
+            elif shards.has(scale_name := f"{name}.absmax"):
+                # bitsandbytes may keep its 4-bit codes in a tensor of any dtype.
+                self._uncast.add(name)
+                if name in given:
+                    raise DTypeMismatchError(
+                        f"Tensor {quoted(name)} holds packed codes for {quoted(scale_name)}, "
+                        f"which we do not decode. Give it a {stored} target, not {wanted}.",
                         wanted,
                         stored,
                     )

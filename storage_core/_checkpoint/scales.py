@@ -49,6 +49,8 @@ def is_scale(shards: Shards, name: str) -> bool:
     if not _SCALE_WORD.search(leaf):
         return False
     module = name.removesuffix(leaf)
+    if shards.has(f"{module}absmax"):  # bitsandbytes, whose weight may have any dtype.
+        return True
     modules = (module, f"{module}o_proj.") if _CACHE_SCALE.fullmatch(leaf) else (module,)
     stems = [module + leaf[: mark.start()] for mark in re.finditer("_", leaf[:256])]
     owners = [module[:-1], *stems, *(f"{stem}_blocks" for stem in stems)]

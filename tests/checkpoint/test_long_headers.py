@@ -72,6 +72,12 @@ def test_metadata_may_have_any_number_of_keys(path, form):
     assert len(sc.load(path)) == 1
 
 
+def test_a_key_that_long_metadata_repeats_is_refused_when_that_is_read(path):
+    path.write_bytes(pack(b'{"__metadata__":{%b,"0":"x"}}' % numbered(b'"%x":""', 510_000)))
+    with sc.Checkpoint(path) as file, pytest.raises(sc.FileFormatError, match="'0' twice"):
+        _ = file.metadata
+
+
 def test_an_index_of_200_000_tensors_loads(tmp_path):
     oracle.save_file({"7": np.ones(1)}, tmp_path / "shard")
     index = tmp_path / "model.safetensors.index.json"

@@ -212,6 +212,14 @@ def test_only_the_scales_of_quantized_weights_are_not_cast(path):
     assert loaded["e.o_proj.weight"].numpy().tolist() == [1, 1]
 
 
+def test_codes_that_bitsandbytes_keeps_in_floats_are_not_cast(path):
+    sc.save(path, {W: np.ones(2, "bfloat16"), f"{W}.absmax": np.float32([2e-8])})
+    loaded = sc.load(path, dtype="float16")
+    assert (loaded[W].dtype, loaded[f"{W}.absmax"].dtype) == ("bfloat16", "float32")
+    with pytest.raises(sc.DTypeMismatchError, match="absmax"):
+        sc.load(path, into={W: np.zeros(2, np.float32)})
+
+
 @pytest.mark.parametrize(
     "scales",
     [

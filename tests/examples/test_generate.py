@@ -98,7 +98,9 @@ def test_the_model_quantized_to_block_fp8_loads_as_torch_decodes_it_and_answers(
     loaded = sc.load(tmp_path, need_kernels(DEVICE), "bfloat16")
     assert loaded.keys() == expected.keys() < stored.keys()
     for name, weight in expected.items():
-        assert np.array_equal(loaded.pop(name).to_numpy().view("i2"), weight.view(torch.int16)), name
+        assert np.array_equal(loaded.pop(name).to_numpy().view("i2"), weight.view(torch.int16)), (
+            name
+        )
 
     chat = Chat(str(tmp_path), DEVICE, CONTEXT)
     assert "Paris" in chat.tokenizer.decode(list(chat.reply("What is the capital of France?", 8)))

@@ -116,7 +116,10 @@ def is_metadata(value: object) -> bool:
 def _metadata(text: bytes) -> dict[str, Any]:
     metadata: dict[str, Any] = {}
     for members in parse_members(text, "header", METADATA):
-        metadata |= members.get(METADATA) or {}
+        more = members.get(METADATA) or {}
+        if twice := metadata.keys() & more.keys():
+            raise FileFormatError(f"The metadata has the key {quoted(min(twice))} twice.")
+        metadata |= more
     return metadata
 
 
