@@ -18,7 +18,7 @@ from storage_core._checkpoint.sources.base import Source
 try:  # The extra `cpu` brings this one, which is several times as fast.
     from zlib_ng.zlib_ng import crc32
 except ImportError:
-    from zlib import crc32  # type: ignore[assignment]
+    from zlib import crc32
 
 # Threads finish nearly in order, so only the pieces of slices wait for long.
 _MOST_WAITING = 4096
