@@ -47,7 +47,7 @@ def load(
         slices: A basic index for each tensor of which only a part is wanted.
         into: Writable data for each tensor that is to land in memory which you already have.
         variant: Which of a folder's checkpoints to take, such as "fp16".
-        storage_options: For a URL, the arguments of its fsspec file system or of huggingface_hub.
+        storage_options: For a URL, the settings of its client, such as headers or credentials.
     """
     request = Load(device, dtype, names, mmap, progress, slices, into)
     with closing(Shards(path, variant, storage_options)) as shards:

@@ -5,12 +5,26 @@ from __future__ import annotations
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from contextvars import ContextVar, copy_context
 from typing import TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+# The errors so far of the `share` that this thread works for.
+_errors: ContextVar[Sequence[BaseException]] = ContextVar("errors", default=())
+
+
+class _Stopped(BaseException):
+    """Ends a step whose result nobody wants any more."""
+
+
+def leave_if_stopped() -> None:
+    """End this thread's step if another has failed. A step that may wait long calls it often."""
+    if _errors.get():
+        raise _Stopped
 
 
 def thread_limit(default: int) -> int:
@@ -45,16 +59,17 @@ def share(
     errors: list[BaseException] = []
 
     def work_on_all(after_step: Callable[[], None]) -> None:
-        while not errors:
-            try:
-                job = waiting.popleft()
-            except IndexError:
-                return
-            for result in work(job):
-                results.append(result)
-                after_step()
-                if errors:
+        _errors.set(errors)
+        with suppress(_Stopped):
+            while not errors:
+                try:
+                    job = waiting.popleft()
+                except IndexError:
                     return
+                for result in work(job):
+                    results.append(result)
+                    after_step()
+                    leave_if_stopped()
 
     def assist(busy: threading.Lock) -> None:
         with busy:
@@ -76,7 +91,7 @@ def share(
                 thread = threading.Thread(target=assist, args=(lock,), name="storage-core-load")
                 thread.start()
                 started.append(thread)
-        work_on_all(report_all)
+        copy_context().run(work_on_all, report_all)
     except BaseException as error:
         errors.insert(0, error)
     finally:

@@ -78,6 +78,54 @@ def test_a_file_overwritten_in_place_during_the_load_is_refused(tmp_path, name):
             sc.load(tmp_path / name, progress=overwrite)
 
 
+@pytest.mark.posix("a time of the last change")
+@pytest.mark.parametrize("is_open", [False, True])
+def test_an_overwrite_that_restores_the_size_and_time_is_refused(path, is_open):
+    def overwrite(done, total):
+        status = path.stat()
+        with open(path, "r+b") as file:
+            file.seek(-8, os.SEEK_END)
+            file.write(bytes(8))
+        os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+    sc.save(path, {"w": [1, 2]})
+    with open(path, "rb") as file, pytest.raises(sc.FileFormatError, match="changed while"):
+        sc.load(file if is_open else path, progress=overwrite)
+
+
+@pytest.mark.posix("fork")
+def test_forked_workers_read_a_checkpoint_on_a_file_object_or_are_refused(path):
+    run_python(f"""
+        import gzip, io, os, tempfile, numpy as np, storage_core as sc
+        sc.save({str(path)!r}, {{str(n): np.full(3000, n) for n in range(16)}})
+        data = open({str(path)!r}, "rb").read()
+        temporary, packed = tempfile.NamedTemporaryFile(), tempfile.TemporaryFile()
+        temporary.write(data)
+        packed.write(gzip.compress(data))
+        packed.seek(0)
+
+        def work(checkpoint):
+            try:
+                for n in list(range(16)) * 10:
+                    assert (checkpoint.load(names=str(n))[str(n)].numpy() == n).all()
+            except sc.InvalidArgumentError as error:
+                return 2 if "forked" in str(error) else 1
+            return 0
+
+        files = open({str(path)!r}, "rb"), temporary, io.BytesIO(data), gzip.open(packed)
+        for file, expected in zip(files, (0, 0, 0, 2)):
+            checkpoint, children = sc.Checkpoint(file), []
+            positions = [os.lseek(f.fileno(), 0, 1) for f in (files[0], temporary, packed)]
+            for _ in range(3):
+                children.append(os.fork() or os._exit(work(checkpoint)))
+            for child in children:
+                assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == expected
+            for shared, position in zip((files[0], temporary, packed), positions):
+                assert os.lseek(shared.fileno(), 0, 1) == position
+            assert work(checkpoint) == 0
+    """)
+
+
 @pytest.mark.posix("to rename an open file")
 def test_a_file_that_is_renamed_or_made_read_only_during_the_load_is_read(path):
     def tidy(done, total):

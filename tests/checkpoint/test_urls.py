@@ -1,8 +1,10 @@
 """URLs load by byte ranges, and `hf://` through the Hub's cache."""
 
+import io
 import json
 import os
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -47,6 +49,7 @@ def test_shards_load_by_their_index_or_folder_with_the_options(device, server, t
 
 def test_a_missing_file_is_named_without_the_secrets_in_its_url(server):
     url = server.url.replace("://", "://user:secret@")
+    server.token = "Basic dXNlcjpzZWNyZXQ="
     with pytest.raises(FileNotFoundError, match=f"{server.url}/absent cannot") as held:
         sc.load(f"{url}/absent?signature=secret")
     assert "secret" not in str(held.value)
@@ -61,23 +64,12 @@ def test_a_shard_name_cannot_leave_the_folder_by_quoting(server, tmp_path):
     assert all(request.startswith("/model/") for request in server.requests)
 
 
-@pytest.mark.parametrize("fault", ["ignores ranges", "sends less", "hangs up", "fails"])
-@pytest.mark.parametrize("kind", ["safetensors", "torch", "compressed npz"])
-def test_a_faulty_server_gives_an_error_that_names_the_url(server, tmp_path, kind, fault):
-    write(kind, tmp_path / "model", ARRAYS)
-    server.fault = fault
-    before = sc.memory_stats("cpu").allocated_bytes
-    with pytest.raises(OSError, match=f"{server.url}/model") as held:
-        sc.load(f"{server.url}/model")
-    assert ("simplecache::" in str(held.value)) == (fault in ("ignores ranges", "sends less"))
-    assert sc.memory_stats("cpu").allocated_bytes == before
-
-
-def test_the_advice_for_a_server_without_ranges_works(server, tmp_path):
+@pytest.mark.parametrize("cache", ["simplecache", "filecache"])
+def test_the_advice_for_a_server_without_ranges_works(server, tmp_path, cache):
     write("torch", tmp_path / "model", ARRAYS)
     server.fault = "ignores ranges"
-    options = {"simplecache": {"cache_storage": str(tmp_path / "cache")}}
-    tensors = sc.load(f"simplecache::{server.url}/model", storage_options=options)
+    options = {cache: {"cache_storage": str(tmp_path / "cache")}}
+    tensors = sc.load(f"{cache}::{server.url}/model", storage_options=options)
     assert contents(tensors) == contents(ARRAYS)
 
 
@@ -102,16 +94,65 @@ def test_other_file_systems_of_fsspec_serve_too(tmp_path, path):
     assert contents(sc.load(path.as_uri(), mmap=True)) == contents(ARRAYS)
 
 
-def test_a_local_path_comes_before_a_url_that_is_spelled_alike(tmp_path, monkeypatch):
+@pytest.mark.parametrize("spell", [str, os.fsencode, Path])
+def test_a_url_is_never_a_local_path(tmp_path, monkeypatch, spell):
     monkeypatch.chdir(tmp_path)
-    os.makedirs("hf:/org")
-    sc.save("hf:/org/repo", {"local": [1]})
-    assert list(sc.load("hf://org/repo")) == ["local"]
+    os.makedirs("memory://bucket")
+    url = spell("memory://bucket/a.safetensors?signature=secret")
+    with pytest.raises(sc.InvalidArgumentError, match="URL") as held:
+        sc.save(url, {"w": [1]})
+    assert "secret" not in str(held.value)
+    assert not os.listdir("memory://bucket")
+    sc.save(tmp_path / "memory:/bucket/a.safetensors", {"w": [1]})
+    with pytest.raises(sc.InvalidArgumentError if spell is Path else FileNotFoundError):
+        sc.load(spell("memory://bucket/a.safetensors"))
+
+
+def test_a_file_url_is_local_and_needs_no_extra(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "fsspec", None)
+    path = tmp_path / "mon modèle.safetensors"
+    sc.save(path.as_uri(), ARRAYS)
+    assert contents(sc.load(path)) == contents(sc.load(path.as_uri())) == contents(ARRAYS)
+
+
+def test_a_file_that_fsspec_replaces_by_one_of_its_size_is_refused(tmp_path, path):
+    memory, url = need_module("fsspec").filesystem("memory"), f"memory://{tmp_path}/m"
+
+    def upload(*_):
+        sc.save(path, {"w": np.frombuffer(os.urandom(8), np.uint8)})
+        memory.pipe(url, path.read_bytes())
+
+    upload()
+    with pytest.raises(sc.FileFormatError, match="changed while"):
+        sc.load(url, progress=upload)
+    memory.rm(url)
+
+
+def test_a_handle_on_another_version_is_refused_though_the_look_ups_agree(path):
+    fsspec = need_module("fsspec")
+
+    class Replicas(fsspec.AbstractFileSystem):
+        def info(self, name):
+            return {"type": "file", "size": path.stat().st_size, "ETag": "new"}
+
+        def open(self, name, mode, **_):
+            file = io.BytesIO(path.read_bytes())
+            file.details = {**self.info(name), "ETag": "old"}
+            return file
+
+    sc.save(path, ARRAYS)
+    fsspec.register_implementation("replicas", Replicas, clobber=True)
+    with pytest.raises(sc.FileFormatError, match="changed while"):
+        sc.load("replicas://bucket/model")
 
 
 @pytest.mark.parametrize(
     ("module", "url", "extra"),
-    [("fsspec", "memory://model", "remote"), ("huggingface_hub", f"hf://{MINILM}", "hub")],
+    [
+        ("fsspec", "memory://model", "remote"),
+        ("urllib3", "http://127.0.0.1/m", "remote"),
+        ("huggingface_hub", f"hf://{MINILM}", "hub"),
+    ],
 )
 def test_a_missing_extra_is_named(monkeypatch, module, url, extra):
     monkeypatch.setitem(sys.modules, module, None)
@@ -125,6 +166,10 @@ def test_a_missing_extra_is_named(monkeypatch, module, url, extra):
         ("hf://lonely", None, "not of the form"),
         ("hf://org/repo/../other", None, "not of the form"),
         ("hf://org/repo", {"tokn": ""}, "tokn"),
+        ("http://127.0.0.1:port/model", None, "host and port"),
+        ("http://127.0.0.1/model", {"header": {}}, "not .*header"),
+        ("http://127.0.0.1/model", {"headers": {"A": "b\r\nC: d"}}, "end of a line"),
+        ("http://127.0.0.1/model", {"headers": 3}, "are dicts"),
         ("nonesuch://model", None, "nonesuch"),
         ("model.safetensors", {"anon": True}, "is for URLs"),
     ],
@@ -162,7 +207,9 @@ def test_the_hub_is_asked_only_for_the_shards_that_are_needed(tmp_path, monkeypa
 
     monkeypatch.setattr(hub.HfApi, "list_repo_files", lambda *_, **__: os.listdir(tmp_path))
     monkeypatch.setattr(hub, "hf_hub_download", download)
-    with sc.Checkpoint(f"hf://org/repo@{'0' * 40}") as file:
+    with sc.Checkpoint(
+        f"hf://org/repo@{'0' * 40}", storage_options={"cache_dir": tmp_path / "cache"}
+    ) as file:
         assert list(file) == ["w", "n"]
         assert contents(file.load(names="n")) == contents({"n": ARRAYS["n"]})
     assert fetched == ["model.safetensors.index.json", "two"]

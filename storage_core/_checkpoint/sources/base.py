@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from mmap import mmap
-from typing import Any
+from typing import Any, NoReturn
 
 from storage_core._base.fork import importing
 from storage_core._checkpoint.text import printable
@@ -67,6 +67,12 @@ class Source(ABC):
             "Load it again once it is complete."
         )
 
+    def inherited(self) -> InvalidArgumentError:
+        return InvalidArgumentError(
+            f"{printable(self.name)} was opened before this process was forked, and cannot be "
+            "shared with the parent. Open it again in the child."
+        )
+
 
 class Folder(ABC):
     """Where a checkpoint's files lie. Their names count from here, and may hold a `/`.
@@ -109,13 +115,16 @@ def import_extra(module: str, extra: str, purpose: str) -> Any:
 
 
 def without_secrets(text: str) -> str:
-    """Drop the passwords and queries of URLs, since a query may be a signature."""
-    return re.sub(r"(://)(?:[^/\s]*@)?([^\s?]*)(?:\?[^\s'\"]*)?", r"\1\2", text)
+    """Drop the passwords of URLs, and all from a query on: nothing marks where a signature ends."""
+    return re.sub(r"://[^/]*@", "://", re.split(r"\?(?=\S)", text, maxsplit=1)[0])
 
 
 @contextmanager
-def as_os_error(name: str) -> Iterator[None]:
-    """Raise whatever a client library fails with as an `OSError` that names the file."""
+def as_os_error(name: str, *, keeps_cause: bool = False) -> Iterator[None]:
+    """Raise whatever a client library fails with as an `OSError` that names the file.
+
+    The client's own error is left out of the chain, as it may hold a signed URL.
+    """
     try:
         yield
     except (StorageError, MemoryError):
@@ -125,5 +134,17 @@ def as_os_error(name: str) -> Iterator[None]:
         kind = next((kind for kind in kinds if isinstance(error, kind)), OSError)
         # fsspec reports every failed look-up as a missing file, with the real reason as its cause.
         reason = error.__cause__ or error if kind is FileNotFoundError else error
-        cause = printable(" ".join(f"{type(reason).__name__}: {reason}".split()))
-        raise kind(f"{printable(name)} cannot be read: {without_secrets(cause)}") from error
+        cause = printable(without_secrets(" ".join(f"{type(reason).__name__}: {reason}".split())))
+        message = f"{printable(name)} cannot be read: {cause.removeprefix('OSError: ')}"
+        if keeps_cause:
+            raise kind(message) from error
+        raise_alone(kind(message))
+
+
+def raise_alone(error: Exception) -> NoReturn:
+    """Raise with no link to the error being handled, which `from None` would only hide."""
+    try:
+        raise error from None
+    finally:
+        error.__context__ = None
+        del error

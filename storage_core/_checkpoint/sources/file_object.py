@@ -4,11 +4,16 @@ from __future__ import annotations
 
 import io
 import os
+import stat
+import tempfile
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from storage_core._checkpoint.sources.base import Folder, Source, as_os_error
+from storage_core._checkpoint.sources.base import Folder, Source, as_os_error, without_secrets
+from storage_core._checkpoint.sources.local import LocalFile
 from storage_core._checkpoint.text import quoted
 from storage_core.errors import FileFormatError, InvalidArgumentError
 
@@ -26,19 +31,36 @@ def locate(file: Any) -> tuple[Folder, str]:
             f"path must be a file that is open for reading, binary and seekable, and this "
             f"{type(file).__name__} is not. Open it with 'rb', or copy it to an io.BytesIO."
         )
-    return _Alone(FileObject(file)), ""
+    return _Alone(file), ""
+
+
+def _unwrapped(file: Any) -> Any:
+    if type(file) is tempfile.SpooledTemporaryFile:
+        file = file._file
+    return file.file if type(file) is tempfile._TemporaryFileWrapper else file
+
+
+class _OnDisk(LocalFile):
+    """Reads at offsets, since forked processes share the position of a descriptor."""
+
+    def read_into(self, buffers: list[memoryview], position: int) -> None:
+        with as_os_error(self.name, keeps_cause=True):
+            super().read_into(buffers, position)
+
+    def require_unchanged(self) -> None:
+        with as_os_error(self.name, keeps_cause=True):
+            super().require_unchanged()
+
+    def close(self) -> None:
+        """The file is the caller's."""
 
 
 class FileObject(Source):
     """It stays open, though not at the position that it had."""
 
-    def __init__(self, file: Any) -> None:
-        self._file = file
-        self._lock = threading.Lock()
-        name = getattr(file, "name", None)
-        self.name = f"<{type(file).__name__}>"
-        if isinstance(name, str) and name:
-            self.name, self.stem = name, Path(name).stem
+    def __init__(self, file: Any, name: str) -> None:
+        self._file, self.name = file, name
+        self._locks = {os.getpid(): threading.Lock()}
         # Any other kind may decompress or download, be slow to seek, or belong to one thread.
         self._is_plain = isinstance(file, _PLAIN)
         if not self._is_plain:
@@ -46,8 +68,18 @@ class FileObject(Source):
         self._version = self._current_version()
         self.size = self._version[0]
 
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        process = os.getpid()
+        # Whatever else it reads from, a descriptor or a connection, the parent reads from too.
+        if process not in self._locks and not isinstance(self._file, io.BytesIO):
+            raise self.inherited()
+        lock = self._locks.setdefault(process, threading.Lock())
+        with lock, as_os_error(self.name, keeps_cause=True):
+            yield
+
     def read_into(self, buffers: list[memoryview], position: int) -> None:
-        with self._lock, as_os_error(self.name):
+        with self._turn():
             self._file.seek(position)
             for buffer in buffers:
                 while buffer:
@@ -69,7 +101,7 @@ class FileObject(Source):
             raise self.changed()
 
     def _current_version(self) -> tuple[int, int | None]:
-        with self._lock, as_os_error(self.name):
+        with self._turn():
             self._file.seek(0, os.SEEK_END)
             size = self._file.tell()
             raw = getattr(self._file, "raw", self._file)
@@ -80,11 +112,13 @@ class FileObject(Source):
 class _Alone(Folder):
     """The folder of a file object, which holds nothing else."""
 
-    def __init__(self, source: Source) -> None:
-        self._source = source
+    def __init__(self, file: Any) -> None:
+        name = getattr(file, "name", None)
+        self._file, self._path = _unwrapped(file), name if isinstance(name, str) else ""
+        self._name = self._path or f"<{type(file).__name__}>"
 
     def describe(self, name: str = "") -> str:
-        return self._source.name
+        return without_secrets(self._name) if "://" in self._name else self._name
 
     def names(self) -> list[str]:
         return []
@@ -94,4 +128,15 @@ class _Alone(Folder):
             raise FileFormatError(
                 f"the shard {quoted(name)} cannot be found from an open file. Pass the path."
             )
-        return self._source
+        file = self._file
+        raw = getattr(file, "raw", file)
+        # A subclass may give other bytes than its descriptor does.
+        is_on_disk = type(file) in _PLAIN and type(raw) is io.FileIO and hasattr(os, "preadv")
+        source: Source
+        if is_on_disk and stat.S_ISREG(os.fstat(raw.fileno()).st_mode):
+            file.flush()
+            source = _OnDisk(Path(self._name), raw)
+        else:
+            source = FileObject(file, self.describe())
+        source.name, source.stem = self.describe(), Path(self._path).stem or Source.stem
+        return source

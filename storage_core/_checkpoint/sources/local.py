@@ -73,22 +73,23 @@ class LocalFile(Source):
     """A regular file.
 
     Attributes:
-        version: Differs once the file has been written or, on opening its path again, replaced.
+        status: As it was when the file was opened.
     """
 
-    def __init__(self, path: Path) -> None:
-        self.name, self.stem = str(path), path.stem
-        self._file = FileIO(self.name, opener=_open_without_waiting)
+    def __init__(self, path: Path, file: FileIO | None = None) -> None:
+        self.name, self.stem, self.path = str(path), path.stem, path.absolute()
+        self._file = file or FileIO(self.name, opener=_open_without_waiting)
         self._lock = threading.Lock()
         self._map: weakref.ref[mmap] | None = None
         try:
-            status = os.fstat(self._file.fileno())
+            self.status = status = os.fstat(self._file.fileno())
             if not stat.S_ISREG(status.st_mode):
                 raise FileFormatError("this is not a regular file. Save the data to one first.")
-            self.size, self.version = status.st_size, _version(status)
-            # A second write within the tick of the last would leave the same stamp.
-            if 0 <= (age := time.time() - status.st_mtime) < _TICK:
-                time.sleep(_TICK - age)
+            self.size = status.st_size
+            # A second write within the tick of the last would leave the same stamps.
+            for stamp in (status.st_ctime, status.st_mtime):
+                if 0 <= (age := time.time() - stamp) < _TICK:
+                    time.sleep(_TICK - age)
         except BaseException:
             self.close()
             raise
@@ -121,8 +122,23 @@ class LocalFile(Source):
         return found, 0
 
     def require_unchanged(self) -> None:
-        if _version(os.fstat(self._file.fileno())) != self.version:
-            raise self.changed()
+        if self._seems_written():
+            time.sleep(_TICK)  # A rename that is under way shows its stamp before its effect.
+            if self._seems_written():
+                raise self.changed()
+
+    def _seems_written(self) -> bool:
+        before, now = self.status, os.fstat(self._file.fileno())
+        if _content(now) != _content(before):
+            return True
+        # A writer can restore the time of modification, as `cp -p` does, but not that of the last
+        # change. A new name, owner or mode moves that too, and does no harm.
+        if now.st_ctime_ns == before.st_ctime_ns or _entry(now) != _entry(before):
+            return False
+        try:
+            return os.path.samestat(now, self.path.stat())
+        except OSError:
+            return not now.st_nlink  # It never had a name that could change.
 
     def close(self) -> None:
         self._file.close()
@@ -136,13 +152,12 @@ class _ReopenedFile(Source):
     def __init__(self, file: LocalFile) -> None:
         file.close()
         self.name, self.stem, self.size = file.name, file.stem, file.size
-        self._path, self._version = Path(file.name).absolute(), file.version
+        self._path, self._status = file.path, file.status
 
     def read_into(self, buffers: list[memoryview], position: int) -> None:
         file = LocalFile(self._path)
         try:
-            if file.version != self._version:
-                raise self.changed()
+            file.status = self._status
             file.read_into(buffers, position)
             file.require_unchanged()
         finally:
@@ -154,5 +169,9 @@ def _open_without_waiting(path: str, flags: int) -> int:
     return os.open(path, flags | getattr(os, "O_NONBLOCK", 0))
 
 
-def _version(status: os.stat_result) -> tuple[int, int, int]:
+def _content(status: os.stat_result) -> tuple[int, ...]:
     return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _entry(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_nlink, status.st_mode, status.st_uid, status.st_gid
