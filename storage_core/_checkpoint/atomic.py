@@ -7,6 +7,7 @@ import os
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -14,6 +15,9 @@ from storage_core._checkpoint.text import printable
 from storage_core.errors import InvalidArgumentError
 
 _DESCRIPTORS = "/proc/self/fd"
+_ACL = "system.posix_acl_access"
+# The other attributes grant privileges or vouch for the old content.
+_KEPT_ATTRIBUTES = ("user.", "system.", "security.selinux")
 
 
 @contextmanager
@@ -25,15 +29,16 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     old = _status(path)
     temporary = path.absolute().with_name(f".storage-core-{os.urandom(8).hex()}.tmp")
     try:
-        unnamed = _open_unnamed(temporary.parent)
-        with open(temporary, "xb") if unnamed is None else open(unnamed, "wb") as file:
+        # Whoever opens the new file before it has the old one's permissions could go on reading.
+        mode = 0o666 if old is None else 0o600
+        unnamed = _open_unnamed(temporary.parent, mode)
+        create = partial(os.open, mode=mode)
+        with (
+            open(temporary, "xb", opener=create) if unnamed is None else open(unnamed, "wb") as file
+        ):
             descriptor = file.fileno()
-            # Windows has neither call, and not every file system has owners and permissions.
             if old is not None:
-                with suppress(OSError, AttributeError):  # Only a member may choose a group.
-                    os.fchown(descriptor, -1, old.st_gid)
-                with suppress(OSError, AttributeError):
-                    os.fchmod(descriptor, old.st_mode & 0o777)
+                _copy_access(path, old, descriptor)
             yield file
             file.flush()
             os.fsync(descriptor)
@@ -54,6 +59,27 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     finally:
         with suppress(OSError):
             os.unlink(temporary)
+
+
+def _copy_access(path: Path, old: os.stat_result, descriptor: int) -> None:
+    """Give the new file the old one's group, attributes and mode, and nobody more access."""
+    # Not every system has these calls, and not every file system has what they set.
+    unsupported = suppress(OSError, AttributeError)
+    with unsupported:  # Only a member may choose a group.
+        os.fchown(descriptor, -1, old.st_gid)
+    with unsupported:  # The folder may have passed on a list that the old file did not have.
+        os.removexattr(descriptor, _ACL)
+    is_same_group = os.fstat(descriptor).st_gid == old.st_gid
+    with unsupported:
+        for name in os.listxattr(path):
+            try:
+                if name.startswith(_KEPT_ATTRIBUTES):
+                    os.setxattr(descriptor, name, os.getxattr(path, name))
+            except OSError:  # With a list, the group's bits are the most that anyone on it may do.
+                is_same_group &= name != _ACL
+    mode = old.st_mode & 0o777
+    with unsupported:
+        os.fchmod(descriptor, mode if is_same_group else mode & (0o707 | (mode & 0o7) << 3))
 
 
 def _sync_folder(folder: Path) -> None:
@@ -77,9 +103,9 @@ def _status(path: Path) -> os.stat_result | None:
     return status
 
 
-def _open_unnamed(folder: Path) -> int | None:
+def _open_unnamed(folder: Path, mode: int) -> int | None:
     """Where the system can, make a file with no name yet, so that a kill leaves nothing behind."""
     if hasattr(os, "O_TMPFILE") and os.path.isdir(_DESCRIPTORS):
         with suppress(OSError):
-            return os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666)
+            return os.open(folder, os.O_TMPFILE | os.O_WRONLY, mode)
     return None

@@ -4,20 +4,32 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import BinaryIO
 
 from storage_core._base import dtypes
 from storage_core._checkpoint.atomic import replacing
 from storage_core._checkpoint.formats import safetensors
+from storage_core._checkpoint.sources.base import without_secrets
 from storage_core._checkpoint.sources.local import PathLike, as_path
+from storage_core._checkpoint.sources.urls import url_or_path
 from storage_core._checkpoint.text import is_text, printable, quoted
 from storage_core._copy import staging
 from storage_core._copy.operations import copy
 from storage_core._interop.data import import_data, release_on_error
 from storage_core._memory import ordering
 from storage_core._memory.view import StridedView
-from storage_core._placement.access import while_reading
+from storage_core._placement.access import Access
 from storage_core.errors import InvalidArgumentError, StorageError, UnsupportedDTypeError
+
+_OTHER_SUFFIXES = {
+    ".json": "an index",
+    ".gguf": "a GGUF file",
+    **dict.fromkeys((".npy", ".npz"), "a NumPy file"),
+    **dict.fromkeys((".pt", ".pth", ".bin", ".ckpt", ".distcp"), "a torch file"),
+    **dict.fromkeys((".pkl", ".pickle"), "a pickle"),
+    **dict.fromkeys((".h5", ".hdf5", ".keras", ".onnx", ".msgpack", ".tflite"), "another format"),
+}
 
 
 @release_on_error
@@ -34,14 +46,7 @@ def save(
         tensors: Any data by name, on any device and with any strides.
         metadata: Strings to keep in the header.
     """
-    location = as_path(path)
-    if os.fsdecode(path).endswith((os.sep, "/")):
-        raise InvalidArgumentError(f"{printable(location)}/ is a folder. Add the file's name.")
-    if location.suffix.lower() == ".json":
-        raise InvalidArgumentError(
-            f"save writes one safetensors file, and {printable(location)} would be taken for an "
-            "index. End the name with .safetensors."
-        )
+    location = _destination(path)
     if not isinstance(tensors, Mapping):
         raise InvalidArgumentError(
             f"tensors must be a dict of names and data, not a {type(tensors).__name__}."
@@ -54,10 +59,25 @@ def save(
     prefix = safetensors.encode(listing, metadata)
     with replacing(location) as file:
         file.write(prefix)
-        for name in starts:
-            if views[name].nbytes:
-                # One guard over all the chunks keeps another thread from writing between two.
-                while_reading(views[name], _write, file, views[name])
+        _write_all(file, tuple([views[name] for name in starts if views[name].nbytes]))
+
+
+def _destination(path: PathLike) -> Path:
+    url, path = url_or_path(path)
+    if url is not None:
+        raise InvalidArgumentError(
+            f"save writes local files, and {printable(without_secrets(url))} is a URL. "
+            "Save to a local path, and upload that file."
+        )
+    location = as_path(path)
+    if os.fsdecode(path).endswith((os.sep, "/")):
+        raise InvalidArgumentError(f"{printable(location)}/ is a folder. Add the file's name.")
+    if other := _OTHER_SUFFIXES.get(location.suffix.lower()):
+        raise InvalidArgumentError(
+            f"save writes one safetensors file, and {printable(location)} would be taken for "
+            f"{other}. End the name with .safetensors."
+        )
+    return location
 
 
 def _view_of(name: str, data: object) -> StridedView:
@@ -85,6 +105,20 @@ def _lay_out(views: dict[str, StridedView]) -> dict[str, int]:
         starts[name] = start
         start += view.nbytes
     return starts
+
+
+def _write_all(file: BinaryIO, views: tuple[StridedView, ...]) -> None:
+    """Write the values of one moment: no thread can write to any view before the last is out."""
+    access = Access(views, ())
+    try:
+        # A copy to the host can read spilled bytes where they are.
+        access.begin(None, bring_back=False)
+        for view in views:
+            _write(file, view)
+        access.end()
+    except BaseException:
+        access.end()
+        raise
 
 
 def _write(file: BinaryIO, view: StridedView) -> None:

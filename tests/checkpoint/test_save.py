@@ -3,12 +3,15 @@
 import errno
 import os
 import signal
+import stat
+import struct
 import threading
 
 import numpy as np
 import pytest
 
 import storage_core as sc
+from storage_core._checkpoint import atomic, saving
 from tests.checkpoint.samples import (
     MIB,
     contents,
@@ -18,7 +21,7 @@ from tests.checkpoint.samples import (
     oracle,
     oracle_contents,
 )
-from tests.support.parts import MINILM, need_checkpoint, need_module
+from tests.support.parts import MINILM, need_checkpoint, need_device, need_module
 from tests.support.processes import run_python
 
 
@@ -129,6 +132,71 @@ def test_a_tensor_that_another_thread_fills_is_saved_whole(path):
         thread.join()
     saved = sc.load(path)["w"].numpy()
     assert saved.min() == saved.max()
+
+
+def test_tensors_that_a_thread_updates_together_are_saved_at_one_step(device, path, monkeypatch):
+    tensors = {f"t{n}": sc.zeros(4, "int32", device=device) for n in range(8)}
+    write = saving._write
+
+    def step():
+        with sc.native(write=list(tensors.values())):
+            for tensor in tensors.values():
+                tensor.fill(1)
+
+    def write_and_let_the_step_try(*arguments):
+        write(*arguments)
+        if not thread.ident:
+            thread.start()
+        thread.join(0.02)
+
+    thread = threading.Thread(target=step)
+    monkeypatch.setattr(saving, "_write", write_and_let_the_step_try)
+    sc.save(path, tensors)
+    thread.join()
+    assert [tensor.storage.tolist() for tensor in sc.load(path).values()] == [[0] * 4] * 8
+    assert [tensor.tolist() for tensor in tensors.values()] == [[1] * 4] * 8
+
+
+def test_a_save_leaves_spilled_tensors_where_they_are(path):
+    tensors = {name: sc.asstorage([1, 2], device=need_device("opencl:0")) for name in "ab"}
+    sc.spill(list(tensors.values()))
+    sc.save(path, tensors)
+    assert all(tensor.is_spilled for tensor in tensors.values())
+    assert oracle_contents(path) == contents(dict.fromkeys("ab", np.array([1, 2])))
+
+
+@pytest.mark.parametrize("suffix", ["pt", "PTH", "bin", "ckpt", "npy", "npz", "gguf", "onnx"])
+def test_the_suffix_of_another_format_is_refused(tmp_path, suffix):
+    with pytest.raises(sc.InvalidArgumentError, match=r"End the name with \.safetensors"):
+        sc.save(tmp_path / f"model.{suffix}", {"w": [1]})
+    assert not os.listdir(tmp_path)
+
+
+@pytest.mark.skipif(not hasattr(os, "setxattr"), reason="needs extended attributes")
+def test_a_replaced_file_keeps_its_access_list_and_attributes(path):
+    # The owner and user 1234 may read and write, and the owning group nothing.
+    entries = [(1, 6, -1), (2, 6, 1234), (4, 0, -1), (16, 6, -1), (32, 0, -1)]
+    access = struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *entry) for entry in entries)
+    attributes = {"system.posix_acl_access": access, "user.run": b"7"}
+    sc.save(path, {})
+    try:
+        for name, value in attributes.items():
+            os.setxattr(path, name, value)
+    except OSError as error:
+        pytest.skip(f"this file system has no access lists: {error}")
+    sc.save(path, {"w": [1]})
+    assert {name: os.getxattr(path, name) for name in attributes} == attributes
+
+
+@pytest.mark.posix("groups")
+def test_a_group_that_cannot_be_kept_does_not_pass_its_rights_on(path, monkeypatch):
+    sc.save(path, {})
+    old = list(path.stat())
+    old[stat.ST_MODE], old[stat.ST_GID] = stat.S_IFREG | 0o664, old[stat.ST_GID] + 1
+    monkeypatch.setattr(atomic, "_status", lambda _: os.stat_result(old))
+    monkeypatch.delattr(os, "fchown")
+    sc.save(path, {"w": [1]})
+    assert path.stat().st_mode & 0o777 == 0o644
 
 
 @pytest.mark.parametrize(
