@@ -3,7 +3,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from numbers import Number
 from typing import Any, Self
 
 import numpy as np
@@ -23,6 +25,10 @@ from storage_core._placement.devices import get_context
 from storage_core.errors import InvalidArgumentError
 
 
+class UnsupportedOperationError(InvalidArgumentError, TypeError):
+    """Also a TypeError, which is how Python and NumPy learn that an object lacks an operation."""
+
+
 class BaseArray(Exportable):
     """Elements that can be copied to any device and dtype. `pickles` adds `__reduce_ex__`."""
 
@@ -31,6 +37,20 @@ class BaseArray(Exportable):
     def __str__(self) -> str:
         """Show the values as NumPy does or, if they cannot be had at once, the `repr`."""
         return printing.values_text(self._view) or repr(self)
+
+    def __eq__(self, other: object) -> bool:
+        """Refuse to compare with other data, where an answer by identity would mislead."""
+        if other is self:
+            return True
+        is_data = isinstance(other, Number | Sequence) or hasattr(type(other), "__array__")
+        if is_data and not isinstance(other, str):
+            raise UnsupportedOperationError(
+                f"A {type(self).__name__} does not compare values. Compare its to_numpy(), "
+                "or use `is` to ask for the same object."
+            )
+        return NotImplemented
+
+    __hash__ = object.__hash__
 
     @property
     def dtype(self) -> DType:

@@ -220,7 +220,7 @@ def from_native(
         raise InvalidArgumentError(f"{context.device} cannot adopt buffers. Copy with asstorage().")
     producer = state_of(context, stream)
     if torch_tensors.is_tensor(owner):
-        owner = owner, torch_tensors.detached(owner)
+        owner = owner, torch_tensors.Hold(owner)
     external = External(context, buffer, element, (n,), None, bool(readonly), owner, byte_offset)
     view, obstacle = wrap_external(external)
     if obstacle is not None:

@@ -11,7 +11,7 @@ from copy import deepcopy
 from typing import Any, Self
 
 from storage_core._api import writes
-from storage_core._api.array import BaseArray, check_copy
+from storage_core._api.array import BaseArray, UnsupportedOperationError, check_copy
 from storage_core._api.scopes import NativeView, native_scope, require_launchable
 from storage_core._api.storage import Storage, require_aligned, storage_of
 from storage_core._base import cython, dtypes, layout
@@ -30,10 +30,6 @@ from storage_core.errors import (
     OutOfBoundsError,
     ShapeMismatchError,
 )
-
-
-class _NoLengthError(InvalidArgumentError, TypeError):
-    """Also a TypeError, which is how Python and NumPy learn that an object has no length."""
 
 
 class Tensor(BaseArray):
@@ -138,7 +134,9 @@ class Tensor(BaseArray):
 
     def __len__(self) -> int:
         if not self._view.shape:
-            raise _NoLengthError("A Tensor with no axes has no length. Use item() for its value.")
+            raise UnsupportedOperationError(
+                "A Tensor with no axes has no length. Use item() for its value."
+            )
         return self._view.shape[0]
 
     def __iter__(self) -> Iterator[Tensor]:
@@ -149,6 +147,12 @@ class Tensor(BaseArray):
 
     def __bool__(self) -> bool:
         raise InvalidArgumentError("A Tensor has no truth value. Test its size or to_numpy().")
+
+    def __float__(self) -> float:
+        return float(_real_number(self))
+
+    def __int__(self) -> int:
+        return int(_real_number(self))
 
     def __contains__(self, value: object) -> bool:
         raise InvalidArgumentError("A Tensor does not compare values. Search its to_numpy().")
@@ -326,6 +330,15 @@ def tensor_of(view: StridedView, base: StridedView, requires_grad: bool) -> Tens
 
 def _viewed(tensor: Tensor, view: StridedView) -> Tensor:
     return tensor_of(view, tensor._base, tensor._requires_grad)
+
+
+def _real_number(tensor: Tensor) -> Any:
+    if tensor.shape or tensor.dtype.kind == "c":
+        raise UnsupportedOperationError(
+            f"float() and int() take a real Tensor with no axes, not {tensor!r}. "
+            "Use item() or to_numpy()."
+        )
+    return tensor.item()
 
 
 def as_shape(shape: Iterable[int] | int, dtype: DType) -> Axes:

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from mmap import mmap as MemoryMap
 from typing import Any
 
 import numpy as np
@@ -22,8 +21,9 @@ from storage_core._checkpoint.chunks import Job
 from storage_core._checkpoint.formats.entries import Entry, is_packed
 from storage_core._checkpoint.reading import read_all
 from storage_core._checkpoint.shards import Shards
-from storage_core._checkpoint.sources.base import Source
+from storage_core._checkpoint.sources.base import Mapper
 from storage_core._checkpoint.text import printable, quoted
+from storage_core._interop import torch_tensors
 from storage_core._interop.external import alignment_of, wrap_array
 from storage_core._memory.view import StridedView, packed_view
 from storage_core._placement.allocating import allocate
@@ -86,6 +86,7 @@ class Load:
             jobs = self._allocate(fresh, entries, given.keys() | mapped.keys())
             self._report(0)
             jobs += [(entries[name], view) for name, view in given.items() if name in entries]
+            torch_tensors.mark_written(self._into[name] for name in given)
             read_all(jobs, self._report)
             if self._done < self._total:  # What is mapped, or is on meta.
                 self._report(self._total - self._done)
@@ -205,19 +206,24 @@ class Load:
         self, entries: dict[str, Entry], given: dict[str, StridedView]
     ) -> dict[str, StridedView]:
         """Return views of the files for the tensors that lie there just as they are wanted."""
-        maps: dict[Source, tuple[MemoryMap, int] | None] = {}
-        views = {}
+        files: dict[Mapper, dict[str, int]] = {}
         for name, entry in entries.items():
-            source, start, nbytes, dtype, shape, _, _, fixes, _, _ = entry
+            source, start, nbytes, dtype, _, _, _, fixes, _, _ = entry
             if dtype is None or self._result_dtype(name, entry) is not dtype or name in given:
                 continue
             if not nbytes or fixes or not is_packed(entry):
                 continue
-            if source not in maps:
-                maps[source] = source.mapping()
-            found = maps[source]
+            found = source.mapping()
             if found is not None and (found[1] + start) % alignment_of(dtype, self._context) == 0:
-                views[name] = wrap_array(np.ndarray(shape, dtype, found[0], found[1] + start))[0]
+                files.setdefault(found[0], {})[name] = found[1] + start
+        views = {}
+        for map_range, starts in files.items():
+            low = min(starts.values())
+            high = max(start + entries[name].nbytes for name, start in starts.items())
+            memory = np.frombuffer(map_range(low, high), np.uint8)
+            for name, start in starts.items():
+                array = np.ndarray(entries[name].shape, entries[name].dtype, memory, start - low)
+                views[name] = wrap_array(array)[0]
         return views
 
     def _allocate(

@@ -126,8 +126,10 @@ def _capsule(
 
 def import_array(producer: Any, *, share: bool, to_host: bool) -> Imported:
     """Import another library's array. With `share`, the producer may not copy either."""
+    hold = None
     if torch_tensors.is_tensor(producer):
-        producer = torch_tensors.detached(producer)
+        hold = torch_tensors.Hold(producer)
+        producer = hold.tensor
         torch_tensors.require_memory(producer)
     for pending, resolve in _LAZY_SIGNS:
         if hasattr(producer, resolve) and _ask(producer, pending):
@@ -157,6 +159,8 @@ def import_array(producer: Any, *, share: bool, to_host: bool) -> Imported:
         capsule = ask(**stream)  # It predates the newer keywords.
 
     contents, owner = capsules.consume(capsule)
+    if hold is not None:
+        owner = owner, hold
     address, device, dtype, shape, strides, readonly = contents
     if addresses.context_of(device) is not context:
         raise InvalidArgumentError(

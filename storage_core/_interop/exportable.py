@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
 import numpy as np
@@ -17,8 +16,6 @@ from storage_core._memory.view import StridedView
 from storage_core._placement.access import while_reading
 from storage_core._placement.devices import host_context
 from storage_core.errors import CopyRequiredError, DTypeMismatchError
-
-_WANTS_FORMAT = 4  # PyBUF_FORMAT
 
 
 class Exportable:
@@ -65,20 +62,6 @@ class Exportable:
         if not wanted.hasobject:
             dtypes.check_conversion(view.dtype, wanted)
         return self.to_numpy().astype(wanted)
-
-    if sys.version_info >= (3, 12):
-
-        def __buffer__(self, flags: int, /) -> memoryview:
-            array = self.numpy()
-            if not dtypes.is_extended(array.dtype):
-                return array.data
-            # NumPy tries this protocol first, and would take plain bytes for the real dtype.
-            if flags & _WANTS_FORMAT or not array.flags.c_contiguous:
-                raise CopyRequiredError(
-                    f"The buffer protocol has no format for {array.dtype}. "
-                    'Use view("uint8") of a Storage, or numpy().'
-                )
-            return array.reshape(-1).view(np.uint8).data
 
     def __dlpack__(
         self,

@@ -1,7 +1,9 @@
 """A torch tensor's memory is owned and checked before it is used."""
 
 import ctypes
+import threading
 import weakref
+from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ import pytest
 import storage_core as sc
 from tests.interop.libraries import torch
 from tests.support.parts import need_device
-from tests.support.processes import ROOT
+from tests.support.processes import run_python
 
 
 @pytest.mark.parametrize(
@@ -86,10 +88,110 @@ def test_tensors_without_values_are_refused():
         torch.vmap(sc.asstorage)(torch.ones(2, 2))
 
 
-def test_the_manual_warns_of_the_calls_that_free_imported_memory():
-    hazards = (ROOT / "docs/exchange.md").read_text().partition("What we cannot prevent")[2]
-    assert "`share_memory_()`" in hazards
-    assert "`resize_()`" in hazards
+def adopted(tensor):
+    array = np.ctypeslib.as_array(pointer_to(tensor), tuple(tensor.shape))
+    return sc.from_native(array, len(tensor), "float32", "cpu", owner=tensor)
+
+
+@pytest.mark.parametrize("take", [sc.asstorage, adopted])
+@pytest.mark.parametrize("share", [torch.Tensor.share_memory_, ForkingPickler.dumps])
+def test_an_import_keeps_its_memory_when_torch_shares_the_tensor(take, share):
+    values = np.full(1000, 7, "float32")
+    tensor, memory = torch.from_numpy(values), weakref.ref(values)
+    ours = take(tensor[500:])
+    del values
+    share(tensor)
+    assert tensor.is_shared()
+    assert memory() is not None
+    assert ours.tolist() == [7] * 500
+    del ours
+    assert memory() is None
+    assert (tensor.is_shared(), tensor.tolist()) == (True, [7] * 1000)
+
+
+@pytest.mark.posix("fork")
+def test_an_import_survives_a_data_loader():
+    run_python("""
+        import torch, storage_core as sc
+        x = torch.full((2**24,), 3.0)
+        ours = sc.astensor(x)
+        next(iter(torch.utils.data.DataLoader([0], num_workers=1, collate_fn=lambda _: x[:1])))
+        queue = torch.multiprocessing.Queue()
+        queue.put(x)
+        assert queue.get().is_shared() and (ours.numpy() == 3).all()
+    """)
+
+
+def test_a_tensor_resizes_again_once_the_last_import_of_its_storage_has_gone():
+    tensor = torch.arange(8.0)
+    address, held = tensor.data_ptr(), [sc.astensor(tensor), adopted(tensor[4:])]
+    held.append(sc.astensor(tensor[::2]).numpy())
+    while held:
+        with pytest.raises(RuntimeError, match="not resizable"):
+            tensor.untyped_storage().resize_(0)
+        del held[0]
+    assert tensor.data_ptr() == address
+    assert tensor.resize_(2**16)[:8].tolist() == list(range(8))
+    assert sc.astensor(tensor)[7].item() == 7
+    assert tensor.untyped_storage().resize_(0).nbytes() == 0
+
+
+def test_a_shared_tensor_stays_shared_while_it_is_imported():
+    tensor = torch.zeros(4).share_memory_()
+    ours = sc.astensor(tensor)
+    assert tensor.is_shared()
+    tensor.share_memory_().fill_(2)
+    assert ours.tolist() == [2] * 4
+
+
+def test_threads_import_one_storage_at_once():
+    tensor, resizable = torch.ones(8), []
+
+    def work():
+        for _ in range(200):
+            ours = sc.astensor(tensor)
+            resizable.append(tensor.untyped_storage().resizable())
+            del ours
+
+    threads = [threading.Thread(target=work) for _ in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert resizable == [False] * 800
+    assert tensor.resize_(64)[:8].tolist() == [1] * 8
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "model.pt"])
+def test_training_on_a_mapped_file_changes_neither_the_file_nor_another_load(tmp_path, name):
+    path, state = tmp_path / name, {"first": torch.zeros(2000), "w": torch.ones(3000)}
+    torch.save(state, path) if name.endswith(".pt") else sc.save(path, state)
+    stored = path.read_bytes()
+    with sc.Checkpoint(path) as file:
+        earlier, mapped = file.load(mmap=True)["w"], file.load(names=["w"], mmap=True)["w"]
+        weight = torch.nn.Parameter(torch.from_dlpack(mapped))
+        weight.sum().backward()
+        torch.optim.SGD([weight], lr=0.5).step()
+        assert weight.tolist() == [0.5] * 3000
+        assert earlier.tolist() == file.load(mmap=True)["w"].tolist() == [1] * 3000
+    assert (mapped.readonly, mapped.numpy().flags.writeable) == (True, False)
+    assert path.read_bytes() == stored
+
+
+def test_autograd_notices_a_load_into_its_weights_but_not_a_refused_one(tmp_path):
+    path, layer = tmp_path / "layer.safetensors", torch.nn.Linear(2, 2)
+    sc.save(path, torch.nn.Linear(2, 2).state_dict())
+    loss = layer(torch.ones(2, requires_grad=True)).sum()
+    with pytest.raises(sc.ShapeMismatchError):
+        sc.load(path, into={**layer.state_dict(), "bias": torch.ones(3)})
+    loss.backward(retain_graph=True)
+    sc.load(path, into=layer.state_dict())
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    with torch.inference_mode():
+        frozen = torch.zeros(2)
+    sc.load(path, into={"bias": frozen})
+    assert frozen.tolist() == layer.bias.tolist()
 
 
 def test_a_torch_device_means_its_string():

@@ -1,6 +1,7 @@
 """What a user of NumPy or torch tries first: printing, copying, and asking what is there."""
 
 import copy
+import operator
 import threading
 
 import importlib_metadata
@@ -120,3 +121,30 @@ def test_a_copy_keeps_a_subclass_and_its_attributes(duplicate):
         assert result.itself is result
     else:
         assert (result.storage.tolist(), result.axes) == ([0, 0], [])
+
+
+@pytest.mark.parametrize("make", [sc.astensor, sc.asstorage])
+@pytest.mark.parametrize("other", [1, 1.0, np.float32(1), [1], b"1", np.ones(1), sc.full(1, 1)])
+def test_comparing_with_data_is_refused(make, other):
+    ours = make([1])
+    for compare in operator.eq, operator.ne:
+        with pytest.raises(TypeError, match="to_numpy") as raised:
+            compare(ours, other)
+        assert isinstance(raised.value, sc.StorageError)
+
+
+@pytest.mark.parametrize("make", [sc.astensor, sc.asstorage])
+def test_an_object_equals_itself_and_hashes(make):
+    ours = make([1])
+    assert [ours == other for other in (ours, None, "auto")] == [True, False, False]
+    assert {ours: 1, make([1]): 2}[ours] == 1
+
+
+def test_float_and_int_take_a_real_tensor_with_no_axes(device):
+    values = sc.astensor([2.5, -1.5], "bfloat16", device)
+    assert (float(values[0]), int(values[1])) == (2.5, -1)
+    assert int(sc.astensor(2**62 + 1, device=device)) == 2**62 + 1
+    for refused in values, values[:1], sc.astensor(1j):
+        for convert in float, int:
+            with pytest.raises(TypeError, match="item"):
+                convert(refused)

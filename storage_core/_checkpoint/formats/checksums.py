@@ -10,10 +10,9 @@ import functools
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from mmap import mmap
 from typing import NamedTuple
 
-from storage_core._checkpoint.sources.base import Source
+from storage_core._checkpoint.sources.base import Mapper, Source
 
 try:  # The extra `cpu` brings this one, which is several times as fast.
     from zlib_ng.zlib_ng import crc32
@@ -60,7 +59,7 @@ class Wrapper(Source):
     def read_into(self, buffers: list[memoryview], position: int) -> None:
         self._inner.read_into(buffers, self._start + position)
 
-    def mapping(self) -> tuple[mmap, int] | None:
+    def mapping(self) -> tuple[Mapper, int] | None:
         found = self._inner.mapping()
         return found and (found[0], found[1] + self._start)
 

@@ -5,14 +5,16 @@ from __future__ import annotations
 import importlib
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from mmap import mmap
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeAlias
 
 from storage_core._base.fork import importing
 from storage_core._checkpoint.text import printable
 from storage_core.errors import FileFormatError, InvalidArgumentError, StorageError
+
+Mapper: TypeAlias = Callable[[int, int], memoryview]
+"""Maps a file from a start to an end. It is equal for all the sources that lie in that file."""
 
 
 class Source(ABC):
@@ -51,8 +53,8 @@ class Source(ABC):
         """Give what one thread should read through. A sequential source keeps its place there."""
         yield self
 
-    def mapping(self) -> tuple[mmap, int] | None:
-        """Map the file read-only if that is possible, and return where in the map it begins."""
+    def mapping(self) -> tuple[Mapper, int] | None:
+        """Return how to map the file that holds these bytes, and where in it they begin."""
         return None
 
     def require_unchanged(self) -> None:  # noqa: B027

@@ -10,13 +10,12 @@ import os
 import stat
 import threading
 import time
-import weakref
 from io import FileIO
-from mmap import ACCESS_READ, mmap
 from pathlib import Path
 from typing import TypeAlias
 
-from storage_core._checkpoint.sources.base import Folder, Source
+from storage_core._base.maps import map_file
+from storage_core._checkpoint.sources.base import Folder, Mapper, Source
 from storage_core._checkpoint.text import quoted
 from storage_core.errors import FileFormatError, InvalidArgumentError
 
@@ -80,7 +79,6 @@ class LocalFile(Source):
         self.name, self.stem, self.path = str(path), path.stem, path.absolute()
         self._file = file or FileIO(self.name, opener=_open_without_waiting)
         self._lock = threading.Lock()
-        self._map: weakref.ref[mmap] | None = None
         try:
             self.status = status = os.fstat(self._file.fileno())
             if not stat.S_ISREG(status.st_mode):
@@ -112,14 +110,13 @@ class LocalFile(Source):
             self._file.seek(position)
             return self._file.readinto(buffers[0])
 
-    def mapping(self) -> tuple[mmap, int]:
+    def mapping(self) -> tuple[Mapper, int]:
+        return self._map, 0
+
+    def _map(self, start: int, end: int) -> memoryview:
         self.require_unchanged()
-        # Each map holds a descriptor, so the loads and the members of one file share it.
-        found = None if self._map is None else self._map()
-        if found is None:
-            found = mmap(self._file.fileno(), self.size, access=ACCESS_READ)
-            self._map = weakref.ref(found)
-        return found, 0
+        # torch ignores the read-only flag. Its writes go to copies of pages that only this map has.
+        return map_file(self._file.fileno(), start, end - start, shared=False).toreadonly()
 
     def require_unchanged(self) -> None:
         if self._seems_written():
