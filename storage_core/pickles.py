@@ -7,11 +7,9 @@ and the function reads every version that was ever written.
 from __future__ import annotations
 
 import copyreg
-import pickle
-import sys
+import inspect
 from collections.abc import Iterator
 from pickle import PickleBuffer
-from types import FrameType
 from typing import Any, SupportsIndex
 
 from storage_core._api.array import BaseArray
@@ -35,7 +33,6 @@ from storage_core.errors import FileFormatError
 __all__ = ["rebuild"]
 
 VERSION = 1
-_PYTHON_SAVE = vars(pickle._Pickler)["save"].__code__
 _FIELD_COUNTS = {"device": 1, "storage": 5, "tensor": 9}
 
 
@@ -100,11 +97,13 @@ def reduce(source: BaseArray, protocol: SupportsIndex) -> tuple[Any, ...]:
 
 
 def _pickler_is_in_python() -> bool:
-    """Say whether the caller is `pickle._Pickler`, on which joblib and dill build."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code is not _PYTHON_SAVE:
+    """Say whether the caller is the pickler written in Python, on which joblib and dill build."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name == "save" and frame.f_globals.get("__name__") == "pickle":
+            return True
         frame = frame.f_back
-    return frame is not None
+    return False
 
 
 def _guarding(view: StridedView) -> Iterator[None]:

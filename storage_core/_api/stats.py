@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from storage_core._base.device import DeviceLike
@@ -11,10 +12,13 @@ from storage_core._memory.pool import UNLIMITED
 from storage_core._placement import devices
 from storage_core._placement.devices import get_context, open_contexts
 
+count_shared_bytes: Callable[[], int] | None = None
+"""Set by `_ipc`, which is imported only once memory is shared."""
+
 
 @dataclass(frozen=True)
 class MemoryStats:
-    """One device's figures at one moment. Imported, mapped and shared memory is not counted.
+    """One device's figures at one moment. Imported and mapped memory is not counted.
 
     Attributes:
         allocated_bytes: Live blocks, each rounded up to its size class.
@@ -28,6 +32,8 @@ class MemoryStats:
         pinned_bytes: Host memory locked for this device, live or cached. Not counted under cpu.
         spilled_bytes: The allocations that are away on the host, rounded like `allocated_bytes`,
             which leaves them out.
+        shared_bytes: On cpu, the pages from `to_shared` that any process still needs, in the arenas
+            that this one has a part in. The other figures leave them out.
     """
 
     allocated_bytes: int
@@ -40,6 +46,7 @@ class MemoryStats:
     downloaded_bytes: int
     pinned_bytes: int
     spilled_bytes: int = 0
+    shared_bytes: int = 0
 
 
 def memory_stats(device: DeviceLike) -> MemoryStats:
@@ -48,6 +55,7 @@ def memory_stats(device: DeviceLike) -> MemoryStats:
     devices.collect(context)
     pool, pinned = context.pool, context.pinned_pool
     spilled = 0 if context.spiller is None else context.spiller.spilled_bytes()
+    shared = count_shared_bytes() if count_shared_bytes and context.is_host else 0
     with pool.lock:
         return MemoryStats(
             allocated_bytes=pool.allocated,
@@ -60,6 +68,7 @@ def memory_stats(device: DeviceLike) -> MemoryStats:
             downloaded_bytes=context.downloaded,
             pinned_bytes=0 if pinned is None else pinned.allocated + pinned.cached,
             spilled_bytes=spilled,
+            shared_bytes=shared,
         )
 
 

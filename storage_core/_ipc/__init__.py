@@ -1,7 +1,8 @@
 """Memory that several processes map at once, and what Dask needs to know about our objects.
 
-`arenas` holds the memory, `fd_passing` passes its descriptors between processes, `references` sends
-objects through `multiprocessing` as places in an arena, and `copying` puts them there.
+`arenas` holds the memory, `range_locks` tells which of it is alive, `fd_passing` passes descriptors
+between processes, `references` sends objects through `multiprocessing` as places in an arena, and
+`copying` puts them there.
 """
 
 from storage_core._base.fork import importing

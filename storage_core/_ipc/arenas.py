@@ -1,27 +1,32 @@
 """Files in memory that have no name, each holding many shared allocations.
 
-The system frees an arena when the last process lets go of it, however that process ends. Only its
-maker hands ranges out, and none twice: it cannot know when the others have finished with one.
+Each process holds a lock on the ranges that it has, and the maker also on those that it has yet to
+hand out. No range is handed out twice, and a sender keeps one until its receiver holds it. So a
+page that nobody holds is dead for good, and whoever sees that gives it back to the system.
 """
 
 from __future__ import annotations
 
-import ctypes
 import errno
 import mmap
 import multiprocessing
 import os
 import sys
 import tempfile
+import threading
+import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from storage_core._api import stats
 from storage_core._base.fork import after_fork
 from storage_core._base.locks import new_lock
+from storage_core._base.maps import map_file
 from storage_core._base.sizes import MIB, aligned, format_bytes
 from storage_core._interop.external import External, wrap_external
+from storage_core._ipc import range_locks
 from storage_core._memory.allocation import Allocation
 from storage_core._memory.view import BYTE
 from storage_core._placement.devices import host_context
@@ -29,60 +34,114 @@ from storage_core.errors import BackendError, DeviceUnavailableError, OutOfMemor
 
 # Pages that were never reserved cost nothing.
 _SMALLEST = 64 * MIB
-_MAP_FIXED = 0x10
+_SWEEP_SECONDS = 1.0
+# Received arenas leave so many descriptors to the program, or a quarter of a low limit.
+_SPARE_DESCRIPTORS = 64
 
 
 class Arena:
-    """One mapped file, whose `key` is the same in every process. It owns `descriptor`.
+    """One mapped file, whose `key` is the same in every process.
 
-    Without `keep`, it closes that at once. The memory then works as ever, but cannot be sent on.
+    Attributes:
+        descriptor: This process's holder of ranges. None if descriptors were short: the map itself
+            then holds what `source` held, for as long as it lasts, and nothing can be sent on.
+        claims: How many live allocations there are on each range, by start and length.
+        pid: The process that may release ranges through `descriptor`.
     """
 
-    def __init__(self, key: bytes, descriptor: int, size: int, *, keep: bool) -> None:
-        self._close = weakref.finalize(self, os.close, descriptor)
-        self._close.atexit = False
-        self.key = key
-        self.descriptor = descriptor
-        self.size = size
-        self.used = 0
-        self.can_be_sent = keep
-        self.memory = mmap.mmap(descriptor, size) if keep else _map_untracked(descriptor, size)
-        if not keep:
-            self._close()
+    def __init__(self, key: bytes, source: int, size: int, *, keep: bool = True) -> None:
+        self.key, self.size, self.used, self.pid = key, size, 0, os.getpid()
+        self.claims: dict[tuple[int, int], int] = {}
         self._allocations: weakref.WeakValueDictionary[int, Allocation]
         self._allocations = weakref.WeakValueDictionary()
+        self.descriptor = None
+        if not keep:
+            self.memory = map_file(source, 0, size, shared=True)
+            return
+        self.descriptor = range_locks.new_holder(source)
+        weakref.finalize(self, os.close, self.descriptor).atexit = False
+        # A map keeps the locks of its descriptor alive, in a forked child too, so this has none.
+        lockless = range_locks.new_holder(source)
+        try:
+            self._map = mmap.mmap(lockless, size)
+        finally:
+            os.close(lockless)
+        self.memory = memoryview(self._map)
 
-    def allocation(self, start: int, nbytes: int) -> Allocation:
-        """Return this process's one allocation on a range, so that its views share guards."""
-        context = host_context()
+    def allocation(self, start: int, nbytes: int, *, is_new: bool = False) -> Allocation | None:
+        """Return this process's one allocation on a range, so that its views share guards.
+
+        None means that the range is dead: it had no holder left.
+        """
+        context, room = host_context(), aligned(nbytes)
         with _lock:
             allocation = self._allocations.get(start)
             if allocation is None:
-                view = memoryview(self.memory)[start : start + nbytes]
-                external = External(context, view, BYTE, (nbytes,), None, False, self, 0)
+                claim = _Claim(self, start, room)
+                if self.descriptor is not None:
+                    range_locks.hold(self.descriptor, start, room)
+                    if not (is_new or range_locks.held_by_another(self.descriptor, start, room)):
+                        return None
+                view = self.memory[start : start + nbytes]
+                external = External(context, view, BYTE, (nbytes,), None, False, claim, 0)
                 allocation = self._allocations[start] = wrap_external(external)[0].allocation
-                _homes[allocation] = Home(self, start)
-            return allocation
+                _homes[allocation] = Home(self, start, nbytes)
+        _start_sweeper()
+        return allocation
 
-    def discard(self, start: int, nbytes: int) -> None:
-        """Give the whole pages of a range back to the system."""
-        first, end = start + -start % mmap.PAGESIZE, start + nbytes
-        if (length := end - end % mmap.PAGESIZE - first) > 0:
-            self.memory.madvise(mmap.MADV_REMOVE, first, length)
+    def release(self, start: int, nbytes: int) -> None:
+        """Stop holding a range, and free it unless another process still does."""
+        if self.descriptor is not None and self.pid == os.getpid():
+            range_locks.release(self.descriptor, start, nbytes)
+            self.reclaim(start, nbytes)
+
+    def reclaim(self, start: int, nbytes: int) -> None:
+        if self.descriptor is not None:
+            for pages in range_locks.free_pages(self.descriptor, start, nbytes):
+                self._map.madvise(mmap.MADV_REMOVE, pages.start, len(pages))
+
+    def nbytes(self) -> int:
+        """Count the memory behind the file, whichever process needs it."""
+        if self.descriptor is None:
+            return sum(nbytes for _, nbytes in self.claims.copy())
+        return os.fstat(self.descriptor).st_blocks * 512
+
+
+class _Claim:
+    """The owner of an allocation's memory. The next may be made before this one is finalized."""
+
+    def __init__(self, arena: Arena, start: int, nbytes: int) -> None:
+        self._arena, self._range = arena, (start, nbytes)
+        arena.claims.setdefault(self._range, 0)
+        arena.claims[self._range] += 1
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if is_finalizing():  # A stopped thread may have the lock, and the system releases all.
+            return
+        with _lock:
+            claims = self._arena.claims
+            claims[self._range] -= 1
+            if not claims[self._range]:
+                del claims[self._range]
+                self._arena.release(*self._range)
 
 
 class Home(NamedTuple):
-    """Where a shared allocation starts."""
+    """Where a shared allocation is."""
 
     arena: Arena
     start: int
+    nbytes: int
 
 
 _lock = new_lock()
+_all: weakref.WeakSet[Arena] = weakref.WeakSet()
 _mapped: weakref.WeakValueDictionary[bytes, Arena] = weakref.WeakValueDictionary()
 _made_here: weakref.WeakValueDictionary[bytes, Arena] = weakref.WeakValueDictionary()
 _kept: list[Arena] = []
 _homes: weakref.WeakKeyDictionary[Allocation, Home] = weakref.WeakKeyDictionary()
+_is_sweeping = False
+_holders_for_child: dict[Arena, int] = {}
 
 
 def home_of(allocation: Allocation) -> Home | None:
@@ -94,10 +153,57 @@ def mapped(key: bytes) -> Arena | None:
     return _mapped.get(key)
 
 
-def attach(key: bytes, descriptor: int, size: int, *, keep: bool = True) -> Arena:
-    """Take over the descriptor of an arena, which this process may have mapped already."""
+def has_descriptors_to_spare(newest: int) -> bool:
+    """Say whether one more arena may keep its own. A fork needs another for each, for a moment."""
+    # Descriptors are handed out lowest first, so a high one means that few are left.
+    limit = os.sysconf("SC_OPEN_MAX")
+    return newest + len(_mapped) < limit - min(_SPARE_DESCRIPTORS, limit // 4)
+
+
+def attach(key: bytes, source: int, size: int, *, keep: bool = True) -> Arena:
+    """Map an arena, unless this process has already. `source` stays the caller's to close."""
     with _lock, typed_errors(size):
-        return _mapped.setdefault(key, Arena(key, descriptor, size, keep=keep))
+        arena = _mapped.get(key)
+        if arena is None:
+            arena = Arena(key, source, size, keep=keep)
+            _all.add(arena)
+            if keep:
+                _mapped[key] = arena
+        return arena
+
+
+def sweep() -> int:
+    """Free what processes held when they ended. Return the bytes that are left in our arenas."""
+    with _lock:
+        arenas = list(_all)
+    for arena in arenas:
+        arena.reclaim(0, arena.size)
+    return sum(arena.nbytes() for arena in arenas)
+
+
+def _start_sweeper() -> None:
+    global _is_sweeping
+    if not _is_sweeping:
+        _is_sweeping = True
+        try:
+            threading.Thread(target=_sweep_on, name="storage_core sweeps", daemon=True).start()
+        except RuntimeError:  # Python is exiting, or has no thread to spare just now.
+            _is_sweeping = False
+
+
+def _sweep_on() -> None:
+    """Sweep while there are arenas, for no more than a hundredth of the time."""
+    global _is_sweeping
+    spent = 0.0
+    while True:
+        time.sleep(max(_SWEEP_SECONDS, 100 * spent))
+        with _lock:
+            if not _all:
+                _is_sweeping = False
+                return
+        began = time.thread_time()
+        sweep()
+        spent = time.thread_time() - began
 
 
 @contextmanager
@@ -118,7 +224,7 @@ def reserve(nbytes: int) -> Iterator[Home]:
     try:
         yield home
     except BaseException:
-        home.arena.discard(home.start, nbytes)
+        home.arena.release(home.start, nbytes)
         raise
 
 
@@ -129,14 +235,15 @@ def _commit(nbytes: int) -> Home:
         arena = next(roomy, None) or _create(nbytes)
         start = arena.used
         arena.used += aligned(nbytes)
+    assert arena.descriptor is not None
     try:
         # Otherwise a lack of memory would be a signal, at the first write to some page.
         with typed_errors(nbytes):
             os.posix_fallocate(arena.descriptor, start, nbytes)
     except BaseException:
-        arena.discard(start, nbytes)
+        arena.release(start, nbytes)
         raise
-    return Home(arena, start)
+    return Home(arena, start, nbytes)
 
 
 @contextmanager
@@ -153,33 +260,23 @@ def typed_errors(nbytes: int) -> Iterator[None]:
 
 
 def _create(nbytes: int) -> Arena:
-    # Arenas grow with their number, so that any amount of memory needs few descriptors.
-    size = max(nbytes, _SMALLEST << min(len(_made_here) // 2, 10))
+    # Arenas grow as they fill and with their number, so that few descriptors serve any amount.
+    largest = max((arena.size for arena in _made_here.values()), default=0)
+    size = max(nbytes, min(2 * largest, 1024 * MIB), _SMALLEST << min(len(_made_here) // 2, 10))
+    size += -size % mmap.PAGESIZE
     descriptor = _nameless_file()
     try:
         os.ftruncate(descriptor, size)
-    except BaseException:
+        arena = attach(os.urandom(16), descriptor, size)
+    finally:
         os.close(descriptor)
-        raise
-    arena = attach(os.urandom(16), descriptor, size)
+    assert arena.descriptor is not None
+    range_locks.hold(arena.descriptor, 0, size)
     _made_here[arena.key] = arena
-    if size == _SMALLEST and multiprocessing.parent_process():
+    if multiprocessing.parent_process():
         # A worker drops each result that it sends, and each would then need a new arena.
         _kept[:] = [arena]
     return arena
-
-
-def _map_untracked(descriptor: int, size: int) -> mmap.mmap:
-    """Map a file over a blank `mmap`, since before Python 3.13 one of a file keeps a descriptor."""
-    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-    address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
-    call = ctypes.CDLL(None, use_errno=True).mmap
-    call.restype = ctypes.c_void_p
-    call.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
-    access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
-    if call(address, size, access, flags, descriptor, 0) != address:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return memory
 
 
 def _nameless_file() -> int:
@@ -190,8 +287,43 @@ def _nameless_file() -> int:
         return os.dup(file.fileno())
 
 
+def _hold_for_child() -> None:
+    """Hold the child's ranges before it exists, since the parent may drop them at once."""
+    _lock.acquire()
+    for arena in list(_all):
+        if arena.descriptor is not None and arena.pid:
+            try:
+                holder = _holders_for_child[arena] = range_locks.new_holder(arena.descriptor)
+                for start, nbytes in arena.claims.copy():
+                    range_locks.hold(holder, start, nbytes)
+            except OSError:
+                arena.pid = 0  # The two will share one holder, so neither may release a range.
+
+
+def _close_holders_for_child() -> None:
+    while _holders_for_child:
+        os.close(_holders_for_child.popitem()[1])
+
+
+def _resume_in_parent() -> None:
+    try:
+        _close_holders_for_child()
+    finally:
+        _lock.release()
+
+
 @after_fork
 def _leave_arenas_to_the_parent() -> None:
-    global _made_here
-    _made_here = weakref.WeakValueDictionary()
+    global _made_here, _is_sweeping
+    for arena, holder in _holders_for_child.items():
+        if arena.descriptor is not None and arena.pid:
+            os.dup2(holder, arena.descriptor, inheritable=False)
+            arena.pid = os.getpid()
+    _close_holders_for_child()
+    _made_here, _is_sweeping = weakref.WeakValueDictionary(), False
     _kept.clear()
+
+
+stats.count_shared_bytes = sweep
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_hold_for_child, after_in_parent=_resume_in_parent)

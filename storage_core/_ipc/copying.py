@@ -1,13 +1,19 @@
-"""Copies storages and tensors into shared memory."""
+"""Copies arrays, and trees of them, into shared memory."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Mapping
+from numbers import Number
 from typing import Any, TypeVar, overload
 
+import numpy as np
+
 from storage_core._api.array import BaseArray
+from storage_core._api.creation import astensor
+from storage_core._base import trees
 from storage_core._base.sizes import aligned
 from storage_core._copy.operations import copy
+from storage_core._interop.data import release_on_error
 from storage_core._ipc import arenas, references
 from storage_core._memory.allocation import Allocation
 from storage_core._memory.view import StridedView, packed_view
@@ -18,6 +24,8 @@ from storage_core.errors import InvalidArgumentError
 Key = TypeVar("Key")
 Value = TypeVar("Value", bound=BaseArray)
 
+_PLAIN_VALUES = (type(None), Number, str, bytes, np.generic)
+
 references.register()
 
 
@@ -25,30 +33,39 @@ references.register()
 def to_shared(x: Value) -> Value: ...
 @overload
 def to_shared(x: Mapping[Key, Value]) -> dict[Key, Value]: ...
-def to_shared(x: BaseArray | Mapping[Any, BaseArray]) -> Any:
-    """Return a Storage, a Tensor or a dict of them in host memory that processes can share.
+@overload
+def to_shared(x: object) -> Any: ...
+@release_on_error
+def to_shared(x: Any) -> Any:
+    """Return an array, or nested dicts, lists and tuples of them, in memory that processes share.
 
-    The results and their views cross `multiprocessing` by reference, and ordinary pickle by value.
-    Each is a writable, contiguous copy, or the object itself if that is shared already. One tensor
-    under two names is copied once. Guards do not reach across processes. Linux only.
+    A Storage stays a Storage, any other array becomes a Tensor, and numbers, strings, bytes and
+    None stay as they are. The results and their views cross `multiprocessing` by reference, and
+    ordinary pickle by value. Each is a writable, contiguous copy, or the same memory if that is
+    shared already. One tensor under two names is copied once. Guards do not reach across
+    processes. Linux only.
     """
-    sources = dict(x) if isinstance(x, Mapping) else {None: x}
-    views = {}
-    for name, source in sources.items():
-        if not isinstance(source, BaseArray):
-            where = "" if source is x else f" under {name!r}"
-            raise InvalidArgumentError(
-                "to_shared takes a Storage, a Tensor or a dict of them, not the "
-                f"{type(source).__name__}{where}. Wrap other data with astensor()."
-            )
-        view = source._view
+    tree = trees.map_leaves(x, _imported)
+    leaves = trees.leaves(tree)
+    views = [leaf._view for leaf in leaves if isinstance(leaf, BaseArray)]
+    if leaves and not views:
+        raise InvalidArgumentError(
+            f"The {type(x).__name__} holds no array to share. Wrap plain values with astensor()."
+        )
+    for view in views:
         view.require_values()
-        if arenas.home_of(view.allocation) is None:
-            views[name] = view
-    copies = _copy(views.values())
-    for name, view in views.items():
-        sources[name] = sources[name]._like(copies[_identity(view)])
-    return sources if isinstance(x, Mapping) else sources[None]
+    copies = _copy([view for view in views if arenas.home_of(view.allocation) is None])
+
+    def shared(leaf: object) -> object:
+        if isinstance(leaf, BaseArray) and arenas.home_of(leaf._view.allocation) is None:
+            return leaf._like(copies[_identity(leaf._view)])
+        return leaf
+
+    return trees.map_leaves(tree, shared)
+
+
+def _imported(leaf: object) -> object:
+    return leaf if isinstance(leaf, (BaseArray, *_PLAIN_VALUES)) else astensor(leaf)
 
 
 def _copy(views: Collection[StridedView]) -> dict[Hashable, StridedView]:
@@ -59,17 +76,22 @@ def _copy(views: Collection[StridedView]) -> dict[Hashable, StridedView]:
     }
     padded = {key: aligned(view.nbytes) for key, view in distinct.items() if view.size}
     if padded:
-        with arenas.reserve(sum(padded.values())) as (arena, start):
+        with arenas.reserve(sum(padded.values())) as (arena, start, _):
             for key, room in padded.items():
                 source = distinct[key]
-                copies[key] = _like(source, arena.allocation(start, source.nbytes))
+                allocation = arena.allocation(start, source.nbytes, is_new=True)
+                assert allocation is not None
+                copies[key] = _like(source, allocation)
                 copy(copies[key], source)
                 start += room
     return copies
 
 
 def _identity(view: StridedView) -> Hashable:
-    return view.allocation, view.start, view.dtype, view.shape, view.strides
+    allocation = view.allocation
+    # Each import of external memory is an allocation of its own, so only its address tells.
+    space, base = allocation.position() if allocation.block.external else (allocation, 0)
+    return allocation.context, space, base + view.start, view.dtype, view.shape, view.strides
 
 
 def _like(source: StridedView, allocation: Allocation) -> StridedView:

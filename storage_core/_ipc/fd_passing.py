@@ -1,4 +1,4 @@
-"""Keeps an arena alive while a message about it is under way, and hands over its descriptor.
+"""Keeps allocations alive while a message is under way, and hands over a holder of their ranges.
 
 The message holds a ticket: a secret that the receiver shows, once, at the sender's local socket.
 An offer costs no descriptor, so any number may be open, and the socket has no file to leave behind.
@@ -19,7 +19,9 @@ from typing import Any, NamedTuple
 
 from storage_core._base.fork import after_fork
 from storage_core._base.locks import new_lock
-from storage_core._ipc.arenas import Arena
+from storage_core._base.sizes import aligned
+from storage_core._ipc import arenas, range_locks
+from storage_core._memory.allocation import Allocation
 
 # How long a worker that has finished waits for its last messages to be read.
 LINGER_SECONDS = 5.0
@@ -34,7 +36,8 @@ class Ticket(NamedTuple):
 
 
 class _Loan(NamedTuple):
-    arena: Arena
+    descriptor: int
+    allocations: list[Allocation]
     sender: threading.Thread
 
 
@@ -62,9 +65,16 @@ class _Server:
             connection.settimeout(_PATIENCE_SECONDS)
             secret = connection.recv(_SECRET_BYTES)
             offer = self.offers.get(secret)
+            holders = []
             try:
-                socket.send_fds(connection, [b"."], [offer.arena.descriptor] if offer else [])
+                if offer is not None:
+                    holders.append(range_locks.new_holder(offer.descriptor))
+                    for allocation in offer.allocations:
+                        hold(holders[0], allocation)
+                socket.send_fds(connection, [b"."], holders)
             finally:
+                for holder in holders:
+                    os.close(holder)
                 # Only now, since this process may exit as soon as it has no offers.
                 self.offers.pop(secret, None)
 
@@ -73,18 +83,25 @@ _lock = new_lock()
 _server: _Server | None = None
 
 
-def offer(arena: Arena) -> Ticket:
+def hold(holder: int, allocation: Allocation) -> None:
+    home = arenas.home_of(allocation)
+    assert home is not None
+    range_locks.hold(holder, home.start, aligned(home.nbytes))
+
+
+def offer(descriptor: int, allocations: list[Allocation]) -> Ticket:
+    """Offer allocations of the arena with this descriptor. The list may grow until it is sent."""
     global _server
     secret = os.urandom(_SECRET_BYTES)
     with _lock:
         if _server is None:
             _server = _Server()
-        _server.offers[secret] = _Loan(arena, threading.current_thread())
+        _server.offers[secret] = _Loan(descriptor, allocations, threading.current_thread())
         return Ticket(_server.address, secret)
 
 
 def fetch(ticket: Ticket) -> int | None:
-    """End an offer. Return a descriptor of its arena, or None if the sender no longer has it."""
+    """End an offer. Return a holder of its ranges, or None if the sender no longer has it."""
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
         connection.settimeout(None)
         with suppress(ConnectionError):
@@ -111,6 +128,7 @@ def _abandoned_feeders() -> list[threading.Thread]:
 
     With `cancel_join_thread`, a worker says that its exit must not wait for a queue's messages.
     A DataLoader's workers do so when its loop is left, and nobody will read their last batches.
+    `multiprocessing` has no public way to ask for any of this.
     """
     process = multiprocessing.current_process()
     arguments = (*getattr(process, "_args", ()), *getattr(process, "_kwargs", {}).values())

@@ -1,14 +1,15 @@
 """Sends shared objects through `multiprocessing` as places in an arena, and others by value.
 
 These messages mean something only to live processes on one machine, so they have no version.
-A pickler sends each arena once, however many objects in the message lie in it.
+A message has one parcel for each arena, however many of its objects lie there.
 """
 
 from __future__ import annotations
 
+import inspect
 import os
-import sys
 import threading
+import weakref
 from multiprocessing import context, reduction
 from typing import Any, NoReturn
 
@@ -16,15 +17,14 @@ from storage_core import pickles
 from storage_core._api.storage import Storage, storage_of
 from storage_core._api.tensor import Tensor
 from storage_core._base import dtypes
-from storage_core._ipc import arenas, fd_passing
+from storage_core._ipc import arenas, fd_passing, range_locks
 from storage_core._ipc.arenas import Arena
+from storage_core._memory.allocation import Allocation
 from storage_core._memory.view import flat_view
 from storage_core.errors import BackendError, DeviceUnavailableError, StorageError
 
 # A reducer is not told the protocol, and what it returns for this one suits them all.
 _BY_VALUE = 4
-# Received arenas leave so many descriptors to the program, or a quarter of a low limit.
-_SPARE_DESCRIPTORS = 64
 
 
 class Unreceived:
@@ -42,9 +42,74 @@ class Unreceived:
     __getattr__ = __getitem__ = __setitem__ = __len__ = __iter__ = __reduce_ex__ = _fail
 
 
+class _Parcel:
+    """The allocations of one arena in one message. Only the pickler's memo keeps it alive."""
+
+    def __init__(self, arena: Arena, popen: object) -> None:
+        if arena.descriptor is None:
+            raise BackendError(
+                "This shared memory cannot be sent on: it arrived when this process was short of "
+                "descriptors. Raise `ulimit -n`, or send to_shared(x.clone())."
+            )
+        self._arena, self._descriptor = arena, arena.descriptor
+        self._allocations: list[Allocation] = []
+        self._holder = None
+        if popen is not None:  # A new process inherits its holder, and needs no live sender.
+            with arenas.typed_errors(arena.size):
+                self._holder = range_locks.new_holder(arena.descriptor)
+            weakref.finalize(popen, os.close, self._holder).atexit = False
+
+    def add(self, allocation: Allocation) -> None:
+        self._allocations.append(allocation)
+        if self._holder is not None:
+            fd_passing.hold(self._holder, allocation)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        key, size = self._arena.key, self._arena.size
+        if self._holder is not None:
+            return _inherit, (key, size, os.getpid(), reduction.DupFd(self._holder))
+        with arenas.typed_errors(size):
+            ticket = fd_passing.offer(self._descriptor, self._allocations)
+        return _receive, (key, size, os.getpid(), ticket)
+
+
+class _Delivery:
+    """A parcel as it arrives. Its holder keeps the ranges until the unpickler has claimed them."""
+
+    def __init__(self, key: bytes, size: int, sender: int, holder: int | None) -> None:
+        self._sender, self._holder, self._pid = sender, holder, os.getpid()
+        # These outlast the holder, so that the last to let go of a range is one that frees it.
+        self._claimed: list[Allocation] = []
+        self._arena = arenas.mapped(key)
+        if holder is not None:
+            # Otherwise any program that this process starts would keep the memory alive.
+            os.set_inheritable(holder, False)
+            keep = arenas.has_descriptors_to_spare(holder)
+            self._arena = arenas.attach(key, holder, size, keep=keep)
+
+    def claim(self, start: int, nbytes: int) -> Allocation:
+        allocation = self._arena and self._arena.allocation(start, nbytes)
+        if allocation is None:
+            raise DeviceUnavailableError(
+                f"The shared memory that process {self._sender} sent is out of reach: it has "
+                "ended, or the message was read before. Receive from a worker before joining it."
+            )
+        self._claimed.append(allocation)
+        return allocation
+
+    def __del__(self) -> None:
+        if self._holder is not None:
+            arena = self._arena
+            if arena is not None and arena.descriptor is not None and self._pid == os.getpid():
+                range_locks.release(self._holder, 0, arena.size)  # The sender may have a copy.
+            os.close(self._holder)
+
+
+_parcels: weakref.WeakValueDictionary[tuple[object, ...], _Parcel] = weakref.WeakValueDictionary()
+
+
 def register() -> None:
     """Teach the pickler of `multiprocessing`, and no other."""
-    reduction.register(Arena, _reduce_arena)
     reduction.register(Storage, _reduce_storage)
     reduction.register(Tensor, _reduce_tensor)
 
@@ -66,11 +131,15 @@ def _reduce_storage(storage: Storage) -> tuple[Any, ...]:
     if home is None:
         return pickles.reduce(storage, _BY_VALUE)
     view = (storage._view.start, len(storage), dtypes.name_of(storage.dtype), storage.readonly)
-    return _storage_in, (*home, allocation.block.size, *view)
+    popen = context.get_spawning_popen()
+    message = home.arena, threading.get_ident(), popen
+    parcel = _parcels.get(message) or _parcels.setdefault(message, _Parcel(home.arena, popen))
+    parcel.add(allocation)
+    return _storage_in, (parcel, home.start, home.nbytes, *view)
 
 
 def _storage_in(
-    arena: Arena | Unreceived,
+    delivery: _Delivery | Unreceived,
     first: int,
     nbytes: int,
     start: int,
@@ -78,65 +147,37 @@ def _storage_in(
     dtype: str,
     readonly: bool,
 ) -> Storage | Unreceived:
-    if isinstance(arena, Unreceived):
-        return arena
-    allocation = arena.allocation(first, nbytes)
+    if isinstance(delivery, Unreceived):
+        return delivery
+    try:
+        allocation = delivery.claim(first, nbytes)
+    except StorageError as error:
+        if not _reads_for_a_pool():
+            raise
+        return Unreceived(error)
     return storage_of(flat_view(allocation, start, count, dtypes.resolve(dtype), readonly))
 
 
-def _reduce_arena(arena: Arena) -> tuple[Any, ...]:
-    if not arena.can_be_sent:
-        raise BackendError(
-            "This shared memory cannot be sent on: it arrived when this process was short of "
-            "descriptors. Raise `ulimit -n`, or send to_shared(x.clone())."
-        )
-    if context.get_spawning_popen() is not None:
-        return _inherit, (arena.key, arena.size, reduction.DupFd(arena.descriptor))
-    with arenas.typed_errors(arena.size):
-        return _receive, (arena.key, arena.size, os.getpid(), fd_passing.offer(arena))
+def _inherit(key: bytes, size: int, sender: int, passed: Any) -> _Delivery:
+    return _Delivery(key, size, sender, passed.detach())
 
 
-def _inherit(key: bytes, size: int, passed: Any) -> Arena:
-    return _attach(key, passed.detach(), size)
-
-
-def _receive(key: bytes, size: int, sender: int, ticket: fd_passing.Ticket) -> Arena | Unreceived:
+def _receive(
+    key: bytes, size: int, sender: int, ticket: fd_passing.Ticket
+) -> _Delivery | Unreceived:
     try:
-        return _fetch(key, size, sender, ticket)
+        with arenas.typed_errors(size):
+            return _Delivery(key, size, sender, fd_passing.fetch(ticket))
     except StorageError as error:
-        if not _collects_for_a_pool():
+        if not _reads_for_a_pool():
             raise
         return Unreceived(error)
 
 
-def _collects_for_a_pool() -> bool:
-    """Say whether this thread reads a Pool's results. If it raised, the Pool would hang."""
-    pool = sys.modules.get("multiprocessing.pool")
-    target = getattr(threading.current_thread(), "_target", None)
-    return pool is not None and target is pool.Pool._handle_results
-
-
-def _fetch(key: bytes, size: int, sender: int, ticket: fd_passing.Ticket) -> Arena:
-    arena = arenas.mapped(key)
-    with arenas.typed_errors(size):
-        descriptor = fd_passing.fetch(ticket)
-    if descriptor is None:
-        if arena is None:
-            raise DeviceUnavailableError(
-                f"The shared memory that process {sender} sent is out of reach: that process has "
-                "ended, or the message was read before. Receive from a worker before joining it."
-            )
-    elif arena is None:
-        arena = _attach(key, descriptor, size)
-    else:
-        os.close(descriptor)
-    return arena
-
-
-def _attach(key: bytes, descriptor: int, size: int) -> Arena:
-    # Otherwise any program that this process starts would keep the memory alive.
-    os.set_inheritable(descriptor, False)
-    # Descriptors are handed out lowest first, so a high one means that few are left.
-    limit = os.sysconf("SC_OPEN_MAX")
-    keep = descriptor < limit - min(_SPARE_DESCRIPTORS, limit // 4)
-    return arenas.attach(key, descriptor, size, keep=keep)
+def _reads_for_a_pool() -> bool:
+    """Say whether a Pool is reading the message. If that raised, the Pool would hang."""
+    between = __name__, "multiprocessing.connection", "multiprocessing.queues"
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_globals.get("__name__") in between:
+        frame = frame.f_back
+    return frame is not None and frame.f_globals.get("__name__") == "multiprocessing.pool"

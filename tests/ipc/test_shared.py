@@ -6,6 +6,7 @@ import pickle
 import sys
 import threading
 import time
+from collections import namedtuple
 from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
@@ -14,6 +15,7 @@ import pytest
 import storage_core as sc
 from storage_core._base.dtypes import NAMES
 from tests.ipc.workers import arena_descriptors, mapping_of
+from tests.support.parts import need_module
 from tests.support.processes import run_python
 from tests.testing import right
 
@@ -69,6 +71,46 @@ def test_one_tensor_under_two_names_stays_one():
     shared = sent(sc.to_shared({"embedding": weight, "head": weight[:], "other": weight.clone()}))
     shared["embedding"].storage.fill(0)
     assert [shared[name].storage.tolist() for name in ("head", "other")] == [[0, 0], [1, 2]]
+
+
+def test_any_array_in_any_tree_is_shared():
+    torch = need_module("torch")
+    weight, pair = torch.ones(2, 2, dtype=torch.bfloat16), namedtuple("Pair", "flat name")
+    tree = {
+        "tied": (weight, weight.detach()),
+        "more": [{"a": np.arange(3)}, pair(sc.zeros(1), "x")],
+    }
+    shared = sc.to_shared({**tree, "step": 3, "none": None})
+    sent(shared["tied"])[0].fill(5)
+    sent(shared["more"][0])["a"][0] = 9
+    assert (type(shared["tied"]), shared["tied"][1].tolist()) == (tuple, [[5, 5], [5, 5]])
+    assert (shared["more"][0]["a"].tolist(), shared["step"], shared["none"]) == ([9, 1, 2], 3, None)
+    assert (type(shared["more"][1].flat), shared["more"][1].name) == (sc.Storage, "x")
+    assert sc.to_shared(weight).tolist() == weight.tolist() == [[1, 1], [1, 1]]
+    assert sc.to_shared(np.arange(3)[::-1]).tolist() == [2, 1, 0]
+
+
+def test_dropping_one_object_frees_its_pages_and_spares_its_neighbours(before):
+    sizes = [1, 5000, 64, MIB, 4096, 3, MIB + 1, 100]
+    shared = sc.to_shared([sc.full(size, 7, "uint8") for size in sizes])
+    assert sc.memory_stats("cpu").shared_bytes > 2 * MIB
+    assert sc.memory_stats("meta").shared_bytes == 0
+    export = shared[4].numpy()
+    for index in 6, 4, 3, 1:
+        del shared[index]
+    assert max(arena_descriptors()) <= max(before, default=0) + 5 * os.sysconf("SC_PAGE_SIZE")
+    assert all((array == 7).all() for array in (export, *(each.numpy() for each in shared)))
+
+
+def test_a_message_that_is_read_again_never_gives_freed_memory():
+    kept, message = sc.to_shared(sc.zeros(1)), ForkingPickler.dumps(sc.to_shared(sc.full(MIB, 5)))
+    assert pickle.loads(message)[-1:].tolist() == [5]
+    deadline = time.monotonic() + 30
+    while sc.memory_stats("cpu").shared_bytes > MIB:
+        assert time.monotonic() < deadline, "the memory outlived its last user"
+    with pytest.raises(sc.DeviceUnavailableError, match="read before"):
+        pickle.loads(message)
+    assert kept.tolist() == [0]
 
 
 def test_empty_objects_need_no_memory(before):
@@ -151,8 +193,8 @@ def test_a_default_socket_timeout_does_not_break_sending():
 @pytest.mark.parametrize(
     ("make", "error", "words"),
     [
-        (lambda: np.zeros(2), sc.InvalidArgumentError, "not the ndarray. Wrap"),
-        (lambda: {"a": sc.zeros(1), "b": [1]}, sc.InvalidArgumentError, "list under 'b'"),
+        (lambda: [1, 2], sc.InvalidArgumentError, "list holds no array"),
+        (lambda: {"a": sc.zeros(1), "b": [object()]}, sc.UnsupportedDTypeError, "not data"),
         (lambda: {"a": sc.zeros(1), "b": sc.empty(1, device="meta")}, sc.MetaStorageError, "Meta"),
         (lambda: sc.Tensor(sc.zeros(1), 2**50, 0), sc.OutOfMemoryError, "4 PiB"),
     ],

@@ -264,3 +264,53 @@ def test_the_workers_of_a_data_loader_that_is_left_early_end_at_once():
         assert [child.exitcode for child in children] == [0, 0]
         assert first.tolist() == [0] * 3
     """)
+
+
+def test_keeping_the_labels_of_some_batches_keeps_only_their_pages():
+    run("""
+        labels = []
+        with ProcessPoolExecutor(2, context) as pool:
+            for number in range(200):
+                batch = pool.submit(workers.batch, number).result()
+                assert (batch["x"].numpy() == number).all()
+                if number % 20 == 0:
+                    labels.append(batch["label"])
+            assert 2**20 <= sc.memory_stats("cpu").shared_bytes < 4 * 2**20
+        del batch
+        assert sc.memory_stats("cpu").shared_bytes <= 10 * resource.getpagesize()
+        assert [each.tolist() for each in labels] == [[n] * 8 for n in range(0, 200, 20)]
+    """)
+
+
+@every_method
+def test_what_only_a_child_holds_lasts_until_it_is_killed(method):
+    run(
+        """
+        kept, given = sc.to_shared([sc.full(1, 1), sc.full(2**20, 2)])
+        ours, theirs = context.Pipe()
+        child = start(workers.hold_until_killed, theirs, given)
+        del given
+        assert sc.memory_stats("cpu").shared_bytes >= 4 * 2**20
+        ours.send("dropped")
+        seen, received = ours.recv()
+        assert seen == [2] and sc.memory_stats("cpu").shared_bytes >= 8 * 2**20
+        child.kill()
+        child.join()
+        deadline = time.monotonic() + 20
+        # No call of ours is needed. The second page is where the next object would start.
+        while max(workers.arena_descriptors()) > 2 * resource.getpagesize():
+            assert time.monotonic() < deadline
+            time.sleep(0.02)
+        assert (kept.tolist(), received.tolist()) == ([1], [3])
+        """,
+        method,
+    )
+
+
+def test_a_forked_child_that_drops_its_copy_leaves_the_parent_its_own():
+    run("""
+        held = [sc.to_shared(sc.full(2**16, 2))]
+        finish(start(held.clear))
+        assert sc.memory_stats("cpu").shared_bytes == 2**18
+        assert (held[0].numpy() == 2).all()
+    """)

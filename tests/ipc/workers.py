@@ -69,3 +69,15 @@ def reply_and_give_up(replies, abandoned):
     abandoned.put(share_number(1))
     abandoned.cancel_join_thread()
     reply(replies)
+
+
+def batch(number):
+    return sc.to_shared({"x": sc.full(2**18, number), "label": sc.full(8, number, "int64")})
+
+
+def hold_until_killed(pipe, inherited):
+    """Report the last value of what came with the process, and send one of two new objects."""
+    pipe.recv()
+    made = sc.to_shared([sc.full(1, 3), sc.full(2**20, 4)])
+    pipe.send((inherited[-1:].tolist(), made[0]))
+    signal.pause()
