@@ -88,7 +88,7 @@ class _Delivery:
             self._arena = arenas.attach(key, holder, size, keep=keep)
 
     def claim(self, start: int, nbytes: int) -> Allocation:
-        allocation = self._arena and self._arena.allocation(start, nbytes)
+        allocation = None if self._arena is None else self._arena.allocation(start, nbytes)
         if allocation is None:
             raise DeviceUnavailableError(
                 f"The shared memory that process {self._sender} sent is out of reach: it has "
@@ -111,7 +111,21 @@ _parcels: weakref.WeakValueDictionary[tuple[object, ...], _Parcel] = weakref.Wea
 def register() -> None:
     """Teach the pickler of `multiprocessing`, and no other."""
     reduction.register(Storage, _reduce_storage)
-    reduction.register(Tensor, _reduce_tensor)
+    _register_tensors(Tensor)
+    # That pickler goes by exact type, and would copy a subclass, whose writes would then be lost.
+    Tensor.__init_subclass__ = classmethod(_register_new_subclass)  # type: ignore[assignment, method-assign]
+
+
+def _register_tensors(kind: type[Tensor]) -> None:
+    if kind.__reduce_ex__ is Tensor.__reduce_ex__:
+        reduction.register(kind, _reduce_tensor)
+    for subclass in kind.__subclasses__():
+        _register_tensors(subclass)
+
+
+def _register_new_subclass(kind: type[Tensor], /, **options: object) -> None:
+    super(Tensor, kind).__init_subclass__(**options)
+    _register_tensors(kind)
 
 
 def _reduce_tensor(tensor: Tensor) -> tuple[Any, ...]:

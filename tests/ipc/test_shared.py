@@ -128,6 +128,16 @@ def test_views_cross_with_their_geometry_and_share_guards():
         raw.fill(0)
 
 
+def test_a_subclass_crosses_by_reference():
+    shared = sc.to_shared(sc.zeros(2))
+
+    class Parameter(sc.Tensor):
+        pass
+
+    sent(Parameter(shared, (2,))).fill(4)
+    assert shared.tolist() == [4, 4]
+
+
 def test_a_read_only_view_crosses_read_only():
     shared = sc.to_shared(sc.zeros(4))
     with shared.reading() as array:
