@@ -16,6 +16,7 @@ from storage_core._checkpoint.sources.urls import url_or_path
 from storage_core._checkpoint.text import is_text, printable, quoted
 from storage_core._copy import staging
 from storage_core._copy.operations import copy
+from storage_core._copy.routes import SOURCE_GUARDED
 from storage_core._interop.data import import_data, release_on_error
 from storage_core._memory import ordering
 from storage_core._memory.view import StridedView
@@ -129,7 +130,7 @@ def _write(file: BinaryIO, view: StridedView) -> None:
             continue
         with staging.pinned_scratch(context, piece.nbytes) as scratch:
             packed = scratch.part(0, piece.nbytes, piece.dtype)
-            copy(packed, piece)
+            copy(packed, piece, SOURCE_GUARDED)
             _write_host_memory(file, packed)
 
 

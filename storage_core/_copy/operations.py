@@ -29,7 +29,7 @@ def copy(target: StridedView, source: StridedView, flags: int = 0) -> None:
     if source_context.is_meta and not target_context.is_meta:
         source.require_values()
     began = time.perf_counter() if watchers else 0.0
-    access = Access((source,), (target,))
+    access = Access(() if flags and flags & routes.SOURCE_GUARDED else (source,), (target,))
     try:
         if source.allocation.residency is None or target_context is source_context:
             access.begin()

@@ -15,6 +15,7 @@ from storage_core._placement.access import FLUSH, QUEUE, WAIT, submit
 NON_BLOCKING = 1  # It may still be running on return, where that is safe.
 STAGED = 2  # It passes through pinned memory.
 FROM_STAGING = 4  # The source is a staging buffer, so the upload is left running.
+SOURCE_GUARDED = 8  # The caller holds the source's guard, so the copy does not queue for another.
 
 
 def copy_bytes(target: StridedView, source: StridedView, flags: int = 0) -> None:

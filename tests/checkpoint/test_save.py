@@ -12,6 +12,7 @@ import pytest
 
 import storage_core as sc
 from storage_core._checkpoint import atomic, saving
+from storage_core._memory.guards import GuardSet
 from tests.checkpoint.samples import (
     MIB,
     contents,
@@ -155,6 +156,21 @@ def test_tensors_that_a_thread_updates_together_are_saved_at_one_step(device, pa
     thread.join()
     assert [tensor.storage.tolist() for tensor in sc.load(path).values()] == [[0] * 4] * 8
     assert [tensor.tolist() for tensor in tensors.values()] == [[1] * 4] * 8
+
+
+@pytest.mark.pure_python
+def test_a_save_takes_each_guard_once(path, monkeypatch):
+    """Each further one would be weighed against all the tensors of any writer that waits."""
+    tensors = {name: sc.zeros(4, device=need_device("opencl:0")) for name in "abc"}
+    acquire, reads = GuardSet.acquire, []
+
+    def counting(guards, timeout):
+        reads.extend(guards.reads)
+        acquire(guards, timeout)
+
+    monkeypatch.setattr(GuardSet, "acquire", counting)
+    sc.save(path, tensors)
+    assert len(reads) == len(tensors)
 
 
 def test_a_save_leaves_spilled_tensors_where_they_are(path):
