@@ -4,16 +4,24 @@ from __future__ import annotations
 
 import argparse
 import importlib.util
+import os
+import sys
 from contextlib import suppress
+from pkgutil import resolve_name
 
 from storage_core._base.device import Device
+from storage_core._device import plugins
+from storage_core._device.registry import backends
 from storage_core.errors import InvalidArgumentError, StorageError
 
 _LONGEST_TIMEOUT = 1_000_000  # Windows cannot wait much longer.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("device", metavar="DEVICE", help="the device to check, such as opencl:0")
+    parser.add_argument("device", metavar="DEVICE", nargs="?", help="such as opencl:0")
+    parser.add_argument(
+        "--backend", metavar="MODULE:CLASS", help="check this class, which need not be installed"
+    )
     parser.add_argument(
         "-k",
         dest="pattern",
@@ -22,7 +30,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="run only the checks whose names match, as in pytest: 'fill or stream'",
     )
     parser.add_argument(
-        "-v", "--verbose", action="store_true", help="name each check, and say why any is skipped"
+        "-v",
+        "--verbose",
+        action="store_true",
+        help="show each check, and tracebacks",
     )
     parser.add_argument(
         "--timeout",
@@ -43,7 +54,9 @@ def _seconds(text: str) -> float:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    device = Device(arguments.device)
+    if not (arguments.device or arguments.backend):
+        raise InvalidArgumentError("Name a device such as cpu, or give --backend MODULE:CLASS.")
+    device = Device(arguments.device or "candidate")
     if device.kind == "meta":
         raise InvalidArgumentError("meta has no backend to check. Name a device such as cpu.")
     if importlib.util.find_spec("pytest") is None:
@@ -51,6 +64,11 @@ def run(arguments: argparse.Namespace) -> int:
             "check needs pytest, which is not installed. "
             "Run `pip install pytest`, or install storage-core with the extra `testing`."
         )
+    if name := arguments.backend:
+        sys.path.insert(0, os.getcwd())
+        plugins.named[device.kind] = [plugins.Plugin(lambda: resolve_name(name), lambda: name)]
+        if device.kind == "cpu" and (stand_in := backends()["cpu"].distribution) != name:
+            raise StorageError(f"{name} cannot serve as cpu, so {stand_in} took its place.")
     from storage_core.testing.runner import check
 
     return 0 if check(device, arguments.pattern, arguments.verbose, arguments.timeout) else 1

@@ -31,13 +31,17 @@ class Plugin:
     distribution: Callable[[], str]
 
 
+# Classes named on the command line, which take the place of whatever is installed for their kinds.
+named: dict[str, list[Plugin]] = {}
+
+
 def installed() -> dict[str, list[Plugin]]:
     """Map each kind to the plugins that claim it, in the order of `sys.path`."""
     claims: dict[str, list[Plugin]] = {}
     with importing():
         for kind, plugin in _entry_points():
             claims.setdefault(kind, []).append(plugin)
-    return claims
+    return claims | named
 
 
 def _entry_points() -> Iterator[tuple[str, Plugin]]:

@@ -5,34 +5,21 @@ from __future__ import annotations
 import inspect
 from typing import Any
 
-from storage_core import backend as protocols
 from storage_core._base.device import Device
 from storage_core._base.fork import importing
 from storage_core._base.sizes import as_size
 from storage_core._device.plugins import Plugin
-from storage_core.backend import API_VERSION, Backend, DeviceInfo
+from storage_core.backend import API_VERSION, Backend, DeviceInfo, capabilities
+from storage_core.backend.capabilities import PinnedHandle, StreamObjects
 from storage_core.errors import DeviceUnavailableError, InvalidArgumentError
 
-CAPABILITIES: tuple[type, ...] = (
-    protocols.Runtime,
-    protocols.Streams,
-    protocols.HostMemory,
-    protocols.Pinning,
-    protocols.Adoption,
-    protocols.PeerCopy,
-    protocols.DLPack,
-    protocols.Fill,
-    protocols.Convert,
-    protocols.StreamObjects,
-    protocols.HostWait,
-    protocols.CurrentDevice,
-    protocols.StridedCopy,
-    protocols.BatchCopy,
-    protocols.WriteMapping,
-    protocols.Compiler,
+# Every protocol of that module, in its order, but for the handle that one of them returns.
+CAPABILITIES: tuple[type, ...] = tuple(
+    value
+    for value in vars(capabilities).values()
+    if getattr(value, "__module__", "") == capabilities.__name__ and value is not PinnedHandle
 )
 _NUMBERED_STREAMS = ("stream_number", "numbered_stream")
-_ACCEPTED_VERSIONS = range(1, API_VERSION + 1)
 
 
 def load(kind: str, plugin: Plugin) -> Any:
@@ -56,11 +43,11 @@ def start(kind: str, plugin: Plugin, factory: Any) -> tuple[Backend, list[Device
     try:
         backend = factory()
         # The version comes first: a later protocol may have other members.
-        if _has(backend, Backend, "api_version") and backend.api_version not in _ACCEPTED_VERSIONS:
+        if _has(backend, Backend, "api_version") and backend.api_version != API_VERSION:
             raise refusal(
                 plugin,
                 kind,
-                f"has api_version {backend.api_version!r}, and this storage-core accepts up to "
+                f"has api_version {backend.api_version!r}, and this storage-core accepts "
                 f"{API_VERSION}. Install versions that match.",
             )
         require(Backend, backend, plugin, kind)
@@ -81,7 +68,7 @@ def capabilities_of(backend: Backend, device: Device, plugin: Plugin) -> dict[ty
         declared = {p: ask(device.index, p) if ask else None for p in CAPABILITIES}
     except Exception as error:
         raise refusal(plugin, device.kind, f"cannot open {device}: {describe(error)}") from error
-    unused = () if declared[protocols.StreamObjects] is None else _NUMBERED_STREAMS
+    unused = () if declared[StreamObjects] is None else _NUMBERED_STREAMS
     for protocol, implementation in declared.items():
         if implementation is not None:
             require(protocol, implementation, plugin, device.kind, unused)

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 import os
-import sys
 import time
 import weakref
-from types import FrameType
 from typing import NamedTuple
 
 from storage_core._memory.allocation import Allocation
@@ -74,7 +73,7 @@ class Transfer(NamedTuple):
 
 
 def calling_site() -> Site:
-    frame: FrameType | None = sys._getframe()
+    frame = inspect.currentframe()
     while frame is not None:
         code = frame.f_code
         is_ours = code.co_filename.startswith(_PACKAGE)

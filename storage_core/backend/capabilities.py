@@ -13,8 +13,7 @@ from typing import Any, Protocol
 import numpy as np
 import numpy.typing as npt
 
-from storage_core.backend.attributes import attribute
-from storage_core.backend.required import StorageHandle, Stream
+from storage_core.backend.required import StorageHandle, Stream, attribute
 
 
 class Runtime(Protocol):

@@ -7,9 +7,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
-from storage_core.backend.attributes import attribute
+# Type checkers see a read-only property. A real one would stop a subclass from assigning it.
+if TYPE_CHECKING:
+    attribute = property
+else:
+    from functools import cached_property as attribute
 
 API_VERSION = 1
 """The version of the protocol that this module describes."""

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import closing
 from typing import Any
 
 import pytest
 
-from storage_core._base.device import Device
+import storage_core as sc
 from storage_core._device.registry import open_device
 from storage_core.backend import StorageHandle, Stream, Streams
 from storage_core.testing.samples import Array, noise
@@ -17,7 +18,7 @@ class Probe:
     """One device with no core in between. It owns a stream and the blocks that it allocates."""
 
     def __init__(self, device: str) -> None:
-        self.context = open_device(Device(device))
+        self.context = open_device(sc.Device(device))
         self.index: int = self.context.device.index
         self._streams = self.context.capabilities[Streams]
         self.stream: Stream | None = None if self._streams is None else self._streams.create()
@@ -30,12 +31,12 @@ class Probe:
             pytest.skip(f"{self.context.device} lacks {protocol.__name__}")
         return implementation
 
-    def sibling(self) -> str:
-        """Name another device of the same backend, or skip the test."""
-        count = len(self.context.backend.devices())
+    def siblings(self) -> list[str]:
+        """Name the other devices of the same backend, the next one first, or skip the test."""
+        count, kind = len(self.context.backend.devices()), self.context.device.kind
         if count == 1:
             pytest.skip(f"{self.context.device} is the only device of its kind")
-        return f"{self.context.device.kind}:{(self.index + 1) % count}"
+        return [f"{kind}:{(self.index + step) % count}" for step in range(1, count)]
 
     def affordable(self, nbytes: int) -> int:
         """Reduce a size until a few such blocks fit on the device."""
@@ -87,18 +88,15 @@ class Probe:
 
 
 class DeviceTests:
-    """What the groups of tests share: the device's name, and probes of it and of its sibling."""
+    """What the groups of tests share: the device's name, and ways to reach it."""
 
     device: str
 
     @pytest.fixture
     def probe(self) -> Iterator[Probe]:
-        probe = Probe(self.device)
-        yield probe
-        probe.close()
+        with closing(Probe(self.device)) as probe:
+            yield probe
 
-    @pytest.fixture
-    def sibling(self, probe: Probe) -> Iterator[Probe]:
-        sibling = Probe(probe.sibling())
-        yield sibling
-        sibling.close()
+    def upload(self, data: Array) -> sc.Storage:
+        """Copy `data` to the device. Even on cpu, the result shares no memory with it."""
+        return sc.asstorage(data, device=self.device, copy=True)

@@ -7,18 +7,19 @@ from contextlib import contextmanager
 
 import numpy as np
 
+import storage_core as sc
 from storage_core.testing.samples import Array, with_plain_nans
+
+__tracebackhide__ = True
 
 
 def require(condition: object, rule: str, evidence: str) -> None:
-    __tracebackhide__ = True
     if not condition:
         raise AssertionError(f"Broken rule: {rule}.\n{evidence}")
 
 
 def require_bits(got: Array, expected: Array, rule: str, case: str = "") -> None:
     """Compare two arrays bit for bit, and report where they first differ."""
-    __tracebackhide__ = True
     where = f"{case}: " if case else ""
     require(
         (got.dtype, got.shape) == (expected.dtype, expected.shape),
@@ -36,19 +37,17 @@ def require_bits(got: Array, expected: Array, rule: str, case: str = "") -> None
         require(False, rule, evidence)
 
 
+def require_holds(holder: sc.Storage | sc.Tensor, expected: Array, rule: str) -> None:
+    require_bits(holder.to_numpy(), expected, rule)
+
+
 def require_astype(got: Array, expected: Array, source: str) -> None:
-    __tracebackhide__ = True
-    require_bits(
-        with_plain_nans(got),
-        with_plain_nans(expected),
-        "a conversion gives the same bits as astype",
-        f"{source} to {expected.dtype}",
-    )
+    rule, case = "a conversion gives the same bits as astype", f"{source} to {expected.dtype}"
+    require_bits(with_plain_nans(got), with_plain_nans(expected), rule, case)
 
 
 @contextmanager
 def require_error(rule: str, *expected: type[Exception]) -> Iterator[None]:
-    __tracebackhide__ = True
     try:
         yield
     except expected:

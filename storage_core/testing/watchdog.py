@@ -5,7 +5,7 @@ from __future__ import annotations
 import faulthandler
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 # Python's thread reports the hang. If the driver holds the GIL, faulthandler's follows this late.
@@ -15,7 +15,7 @@ _GRACE_SECONDS = 2
 class Watchdog:
     """Limits each step to `seconds`. After that it prints the stacks and exits with status 1."""
 
-    def __init__(self, seconds: float, verdict: Callable[[str], str]) -> None:
+    def __init__(self, seconds: float, verdict: str) -> None:
         self._seconds, self._verdict = seconds, verdict
         # During a test, pytest points the standard streams at files of its own.
         self._output, self._errors = os.dup(1), os.dup(2)
@@ -36,14 +36,16 @@ class Watchdog:
 
     def watch_exit(self) -> None:
         """Limit Python's exit too, which waits for a backend's threads before `atexit` runs."""
-        threading._register_atexit(  # type: ignore[attr-defined]
-            faulthandler.dump_traceback_later, self._seconds, file=self._errors, exit=True
-        )
+        threading.Thread(target=self._limit_exit, daemon=True).start()
+
+    def _limit_exit(self) -> None:
+        threading.main_thread().join()
+        faulthandler.dump_traceback_later(self._seconds, file=self._errors, exit=True)
 
     def _end(self, step: str) -> None:
         try:
             faulthandler.dump_traceback(self._errors)
             failure = f"{step}: timed out after {self._seconds:g} s, so the run ends here."
-            os.write(self._output, f"\n{self._verdict(failure)}\n".encode())
+            os.write(self._output, f"\n{self._verdict}{failure}\n".encode())
         finally:
             os._exit(1)

@@ -39,6 +39,25 @@ class Lingering(right.Backend):
 class Boundless(right.SmallBackend):
     room = 2**60
 
+class Leaking(right.SmallBackend):
+    # Too large to be filled, with blocks that cost the host nothing.
+    room = 2**32
+
+    def devices(self):
+        return [right.protocols.DeviceInfo("large", 2**32)]
+
+    def allocate(self, index, nbytes):
+        self.room -= nbytes
+        if self.room < 0:
+            raise MemoryError("full")
+        handle = right.Handle(right.np.empty(nbytes, "uint8"))
+        handle.free = lambda: None
+        return handle
+
+class Declining(Bare):
+    capabilities = backend_whose_fill(lambda: NotImplemented).capabilities
+
+Shifted = wrong.FAULTS["write_ignores_its_offset"].backend
 Small = right.SmallBackend
 Misreporting = wrong.FAULTS["small_device_raises_the_drivers_error"].backend
 Early = wrong.FAULTS["one_api_device_does_not_wait_on_the_host"].backend
@@ -87,9 +106,10 @@ def test_a_right_backend_passes_whatever_the_users_pytest_setup(check, tmp_path)
     )
 
     assert result.returncode == 0, result.stdout + result.stderr
-    heading, *_, present, lacking, verdict = result.stdout.splitlines()
+    heading, *_, present, lacking, fills, verdict = result.stdout.splitlines()
     assert heading.startswith("Checking bare:1: second, from storage-core-mine")
     assert present == "Capabilities: Fill"
+    assert fills == "fill took 60 calls and declined 0."
     assert lacking.startswith("Lacks")
     assert "Streams" in lacking
     assert "Fill" not in lacking
@@ -103,6 +123,30 @@ def test_a_wrong_backend_exits_with_1_and_names_the_rule(check):
     assert result.returncode == 1
     _, summary = result.stdout.split("overrun:0 FAILS the conformance suite.\n")
     assert "Broken rule: fill changes nothing outside its range" in summary.splitlines()[0]
+
+
+def test_one_mistake_gives_one_message(check):
+    result = check("shifted:0")
+    assert result.returncode == 1
+    assert result.stdout.count("Broken rule") == 1
+    assert "write puts the right bytes at its offset.\n  1 bytes at offset 1" in result.stdout
+
+
+def test_a_fast_path_that_takes_no_call_fails(check):
+    result = check("declining:0")
+    assert result.returncode == 1
+    assert "fill took 0 calls and declined 60." in result.stdout
+    assert result.stdout.endswith("Fill took none.\n")
+
+
+def test_a_class_is_checked_without_being_installed(check):
+    result = check("npu:1", "--backend", "plugin:Bare", "-k", "fill_changes or is_listed")
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert result.stdout.startswith("Checking npu:1: second, from plugin:Bare")
+    result = check("--backend=plugin:Missing")
+    assert (result.returncode, result.stdout) == (1, "")
+    assert "plugin:Missing cannot be imported" in result.stderr
+    assert "cannot serve as cpu" in check("cpu", "--backend=plugin:Bare").stderr
 
 
 def test_a_missing_method_is_named_with_its_distribution(check):
@@ -185,6 +229,8 @@ def test_any_other_hang_shows_where_and_exits_with_1(check, kind, pattern, trace
     [
         ("small", "fills_up", 0, "1 passed, 0 skipped"),
         ("boundless", "fills_up", 0, "full device was skipped: boundless:0 gave more than the 16"),
+        ("leaking", "free_gives", 1, "Broken rule: free gives the memory back"),
+        ("small", "free_gives", 0, "1 passed, 0 skipped"),
         ("misreporting", "fills_up", 1, "Broken rule: a full device raises MemoryError"),
         ("early", "export", 1, "an export waits on the host: declare HostWait"),
     ],

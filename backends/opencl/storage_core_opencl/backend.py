@@ -7,7 +7,7 @@ from storage_core_gpu import kernels
 
 import storage_core.backend as protocols
 from storage_core_opencl.buffers import Adoption, Handle
-from storage_core_opencl.device import Device
+from storage_core_opencl.device import Device, shares_host_memory
 from storage_core_opencl.discovery import find_devices
 from storage_core_opencl.errors import may_run_out_of_memory
 from storage_core_opencl.kernels import OpenCLKernels
@@ -41,6 +41,7 @@ class OpenCLBackend:
     @may_run_out_of_memory
     def capability(self, index: int, protocol: type) -> object:
         device = self._open(index)
+        others = [native for number, native in enumerate(self._natives()) if number != index]
         match protocol:
             case protocols.Runtime:
                 return device
@@ -54,7 +55,7 @@ class OpenCLBackend:
                 return Adoption(device)
             case protocols.WriteMapping if device.shares_host_memory:
                 return WriteMapping()
-            case protocols.PeerCopy:
+            case protocols.PeerCopy if any(map(shares_host_memory, others)):
                 return PeerCopy()
             case _ if protocol in kernels.CAPABILITIES:
                 return self._kernels.setdefault(index, OpenCLKernels(device))

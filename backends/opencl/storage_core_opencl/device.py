@@ -14,7 +14,7 @@ class Device:
         self.context = cl.Context([native])
         self.compiler = Compiler(self.context)
         self.streams = Streams(self.context)
-        self.shares_host_memory = _shares_host_memory(native)
+        self.shares_host_memory = shares_host_memory(native)
         self._committer = None if self.shares_host_memory else cl.CommandQueue(self.context)
 
     def allocate(self, nbytes: int) -> cl.Buffer:
@@ -30,7 +30,7 @@ class Device:
         return buffer
 
 
-def _shares_host_memory(device: cl.Device) -> bool:
+def shares_host_memory(device: cl.Device) -> bool:
     try:
         return bool(device.host_unified_memory)
     except cl.Error:  # OpenCL 2.0 deprecated the query.

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import storage_core as sc
-from storage_core.testing.api.placement import require_holds, upload
 from storage_core.testing.probe import DeviceTests, Probe
+from storage_core.testing.rules import require_holds
 from storage_core.testing.samples import MIB, noise
 from storage_core.testing.threads import together
 
@@ -36,7 +36,7 @@ class CopyTests(DeviceTests):
     @pytest.mark.parametrize("count", [7, 30_001])
     def test_an_overlapping_copy_acts_like_memmove(self, dtype: str, count: int) -> None:
         data = noise(count + 1, dtype)
-        storage = upload(data, self.device)
+        storage = self.upload(data)
         head, tail = slice(0, count), slice(1, count + 1)
         for target, source in [(tail, head), (head, tail), (tail, tail)]:
             storage[target].copy_from(storage[source])
@@ -63,8 +63,8 @@ class CopyTests(DeviceTests):
         require_holds(back, data[3:], "a round trip through the device keeps every bit")
 
     def test_a_window_goes_to_a_sibling_device_and_back(self, probe: Probe) -> None:
-        sibling, data = probe.sibling(), noise(probe.affordable(MIB) // 2 + 1, "bfloat16")
-        here = upload(data, self.device)
+        sibling, data = probe.siblings()[0], noise(probe.affordable(MIB) // 2 + 1, "bfloat16")
+        here = self.upload(data)
         there = here[3:].to(sibling)
         assert there.device == sc.Device(sibling)
         require_holds(there, data[3:], "a move between devices keeps every bit")
@@ -84,7 +84,7 @@ class CopyTests(DeviceTests):
 
     def test_threads_can_change_neighbouring_elements(self) -> None:
         data = np.arange(1, 97, dtype="uint8")
-        storage, source = sc.zeros(len(data), "uint8", self.device), upload(data, self.device)
+        storage, source = sc.zeros(len(data), "uint8", self.device), self.upload(data)
 
         def put(index: int) -> None:
             element = storage.slice(index, 1)

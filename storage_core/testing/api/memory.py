@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import storage_core as sc
-from storage_core.testing.api.placement import require_holds, upload
 from storage_core.testing.probe import DeviceTests
+from storage_core.testing.rules import require_holds
 from storage_core.testing.samples import noise
 
 BLOCK = 64 * 1024
@@ -67,7 +67,7 @@ class MemoryTests(DeviceTests):
         if sc.Device(self.device).kind == "cpu":
             pytest.skip("cpu is the host")
         before = sc.memory_stats(self.device)
-        storage = upload(noise(1000, "float32"), self.device)
+        storage = self.upload(noise(1000, "float32"))
         storage[3:].clone()[:500].copy_from(storage[500:])
         storage[7:17].to_numpy()
         after = sc.memory_stats(self.device)

@@ -6,9 +6,8 @@ import pytest
 
 import storage_core as sc
 from storage_core.backend import Adoption, DLPack, Runtime, Streams
-from storage_core.testing.api.placement import require_holds, upload
 from storage_core.testing.probe import DeviceTests, Probe
-from storage_core.testing.rules import require_bits
+from storage_core.testing.rules import require_bits, require_holds
 from storage_core.testing.samples import noise
 
 
@@ -69,7 +68,7 @@ class NativeTests(DeviceTests):
         if probe.context.device.kind != "cpu":
             probe.need(DLPack)
         data = noise(9, "bfloat16")
-        storage = upload(data, self.device)
+        storage = self.upload(data)
         imported = sc.from_dlpack(storage[3:])
         assert imported.device == storage.device
         storage[4:].fill(2)

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import storage_core as sc
-from storage_core.testing.api.placement import require_holds, upload
 from storage_core.testing.probe import DeviceTests
+from storage_core.testing.rules import require_holds
 from storage_core.testing.samples import noise
 
 
@@ -67,7 +67,7 @@ class StorageTests(DeviceTests):
             sc.zeros(10, device=self.device).slice(offset, length)
 
     def test_views_are_counted(self) -> None:
-        storage = upload(noise(3, "float32"), self.device)
+        storage = self.upload(noise(3, "float32"))
         assert (storage.ref_count, storage.is_unique) == (1, True)
         view, shallow = storage.view(), copy.copy(storage)
         assert (storage.ref_count, view.ref_count) == (3, 3)
@@ -80,7 +80,7 @@ class StorageTests(DeviceTests):
 
     def test_a_view_reinterprets_the_bytes(self) -> None:
         data = noise(24)
-        storage = upload(data, self.device)
+        storage = self.upload(data)
         rule = "a view shows the same bytes as another dtype"
         require_holds(storage[2:22].view("bfloat16"), data[2:22].view("bfloat16"), rule)
         with pytest.raises(sc.ShapeMismatchError):
@@ -88,7 +88,7 @@ class StorageTests(DeviceTests):
 
     def test_a_view_keeps_its_memory_alive(self) -> None:
         data = noise(1000)
-        view = upload(data, self.device)[3:]
+        view = self.upload(data)[3:]
         others = [sc.zeros(1000, "uint8", self.device) for _ in range(3)]
         require_holds(view, data[3:], "a block is not reused while a view of it lives")
         assert all(other.is_unique for other in others)

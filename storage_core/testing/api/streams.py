@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import storage_core as sc
 from storage_core.backend import Pinning, Streams
-from storage_core.testing.api.placement import require_holds, upload
 from storage_core.testing.probe import DeviceTests, Probe
-from storage_core.testing.rules import require_bits
+from storage_core.testing.rules import require_bits, require_holds
 from storage_core.testing.samples import MIB, noise
 
 COUNT = 100_003
@@ -25,7 +24,7 @@ class TransferOrderTests(DeviceTests):
 
     def test_a_read_on_one_stream_follows_a_write_on_another(self) -> None:
         data = noise(COUNT)
-        source, middle = upload(data, self.device), sc.zeros(COUNT, "uint8", self.device)
+        source, middle = self.upload(data), sc.zeros(COUNT, "uint8", self.device)
         with sc.stream(self.device):
             middle.copy_from(source)
         with sc.stream(self.device):
@@ -34,7 +33,7 @@ class TransferOrderTests(DeviceTests):
 
     def test_a_write_on_one_stream_follows_a_read_on_another(self) -> None:
         data = noise(COUNT)
-        storage, writer = upload(data, self.device), sc.stream(self.device)
+        storage, writer = self.upload(data), sc.stream(self.device)
         with sc.stream(self.device):
             clone = storage.clone()
         with writer:
@@ -44,7 +43,7 @@ class TransferOrderTests(DeviceTests):
 
     def test_a_block_is_not_reused_while_a_read_is_pending(self) -> None:
         data = noise(COUNT)
-        storage, writer = upload(data, self.device), sc.stream(self.device)
+        storage, writer = self.upload(data), sc.stream(self.device)
         with sc.stream(self.device):
             clone = storage.clone()
         del storage
@@ -95,7 +94,7 @@ class TransferOrderTests(DeviceTests):
 
     def test_a_non_blocking_download_is_safe_to_read_at_once(self) -> None:
         data, rule = noise(COUNT), "reading the target of a download waits for it"
-        source = upload(data, self.device)
+        source = self.upload(data)
         target = sc.zeros(COUNT, "uint8", pinned_for=self.device)
         with sc.stream(self.device):
             target.copy_from(source, non_blocking=True)

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import storage_core as sc
-from storage_core.testing.api.placement import require_holds, upload
 from storage_core.testing.probe import DeviceTests, Probe
 from storage_core.testing.protocol.fast_paths import LAYOUTS
+from storage_core.testing.rules import require_holds
 from storage_core.testing.samples import Array, noise
 
 GEOMETRIES = {
@@ -31,7 +31,7 @@ def strided(data: Array, geometry: str, device: str) -> tuple[sc.Tensor, Array]:
     array = np.ndarray(
         shape, data.dtype, data.view("u1"), (1 + first) * data.itemsize, byte_strides
     )
-    return sc.Tensor(upload(data, device)[1:], shape, strides, first), array
+    return sc.Tensor(sc.asstorage(data, device=device, copy=True)[1:], shape, strides, first), array
 
 
 class TensorTests(DeviceTests):
@@ -57,9 +57,9 @@ class TensorTests(DeviceTests):
 
     def test_a_tensor_moves_to_a_sibling_device(self, probe: Probe) -> None:
         tensor, array = strided(noise(6000, "int16"), "mirrored", self.device)
-        moved = tensor.to(probe.sibling())
+        moved = tensor.to(probe.siblings()[0])
         assert moved.is_contiguous
-        assert moved.device == sc.Device(probe.sibling())
+        assert moved.device == sc.Device(probe.siblings()[0])
         require_holds(moved, array, "Tensor.to keeps the logical order")
 
     def test_indexing_a_tensor_follows_numpy(self) -> None:

@@ -7,9 +7,8 @@ import pytest
 
 import storage_core as sc
 from storage_core._base.dtypes import NAMES
-from storage_core.testing.api.placement import require_holds, upload
 from storage_core.testing.probe import DeviceTests
-from storage_core.testing.rules import require_astype
+from storage_core.testing.rules import require_astype, require_holds
 from storage_core.testing.samples import conversion_case, conversion_targets, is_complex, noise
 
 WINDOWS = (slice(0, 1), slice(1, 4), slice(3, 70), slice(70, 71))
@@ -19,7 +18,7 @@ class ValueTests(DeviceTests):
     @pytest.mark.parametrize("dtype", NAMES)
     def test_any_window_moves_bit_for_bit(self, dtype: str) -> None:
         data, other = noise(71, dtype), noise(71, dtype, seed=1)
-        storage, donor = upload(data, self.device), upload(other, self.device)
+        storage, donor = self.upload(data), self.upload(other)
         for window in WINDOWS:
             count = len(data[window])
             require_holds(storage[window], data[window], "a download keeps every bit")
@@ -43,7 +42,7 @@ class ValueTests(DeviceTests):
         require_holds(full, np.full(71, value, dtype), "full repeats its value")
         for window in WINDOWS:
             data = noise(71, dtype)
-            storage = upload(data, self.device)
+            storage = self.upload(data)
             storage[window].fill(value)
             data[window] = value
             require_holds(storage, data, "fill changes exactly its window")
@@ -62,7 +61,7 @@ class ValueTests(DeviceTests):
     def test_every_conversion_matches_astype(self, source: str) -> None:
         for target in conversion_targets(source):
             values, expected = conversion_case(source, target)
-            converted = upload(values, self.device)[1:].to(dtype=target)
+            converted = self.upload(values)[1:].to(dtype=target)
             assert converted.device == sc.Device(self.device)
             require_astype(converted.to_numpy(), expected[1:], source)
 
@@ -70,7 +69,7 @@ class ValueTests(DeviceTests):
     def test_a_move_can_convert_on_the_way(self, source: str, target: str) -> None:
         values, expected = conversion_case(source, target)
         require_astype(sc.asstorage(values, target, self.device).to_numpy(), expected, source)
-        require_astype(upload(values, self.device).to("cpu", target).numpy(), expected, source)
+        require_astype(self.upload(values).to("cpu", target).numpy(), expected, source)
 
     def test_complex_does_not_convert_to_real(self) -> None:
         storage = sc.zeros(3, "complex64", self.device)
@@ -87,7 +86,7 @@ class ValueTests(DeviceTests):
     def test_a_nan_with_the_lowest_payload_stays_nan(self, dtype: str) -> None:
         nans = np.array([0x7F800001, 0xFF800001] * 20, "uint32").view("float32")
         with np.errstate(invalid="ignore"):
-            assert np.isnan(upload(nans, self.device).to(dtype=dtype).to_numpy()).all()
+            assert np.isnan(self.upload(nans).to(dtype=dtype).to_numpy()).all()
 
     def test_big_endian_data_keeps_its_values(self) -> None:
         data = np.array([1, 2, 3], ">f4")

@@ -5,30 +5,16 @@ from __future__ import annotations
 import numpy as np
 import pytest
 
-from storage_core.backend import (
-    Adoption,
-    CurrentDevice,
-    DLPack,
-    HostMemory,
-    HostWait,
-    PeerCopy,
-    Pinning,
-    Runtime,
-    StreamObjects,
-    Streams,
-    WriteMapping,
-)
+from storage_core import backend
 from storage_core.testing.probe import DeviceTests, Probe
-from storage_core.testing.protocol.fast_paths import require_done_or_declined
 from storage_core.testing.protocol.required import SIZE
-from storage_core.testing.protocol.streams import Relay
+from storage_core.testing.protocol.streams import require_one_queue
 from storage_core.testing.rules import require, require_bits, require_error
 from storage_core.testing.samples import Array, noise
 
 
 def flat_bytes(view: memoryview, nbytes: int, owner: str) -> Array:
     """Check a view that a backend handed out, and return its first `nbytes` as an array."""
-    __tracebackhide__ = True
     rule = f"{owner} is a flat, writable memoryview of the block's bytes"
     require(isinstance(view, memoryview), rule, f"it is a {type(view).__name__}")
     require(
@@ -41,24 +27,22 @@ def flat_bytes(view: memoryview, nbytes: int, owner: str) -> Array:
 
 
 def require_aligned(memory: Array, rule: str) -> None:
-    __tracebackhide__ = True
     require(memory.ctypes.data % 64 == 0, rule, f"the address is {memory.ctypes.data:#x}")
 
 
-def require_dlpack(probe: Probe, name: str) -> None:
-    __tracebackhide__ = True
-    has = probe.context.dlpack is not None
-    require(has, f"{name} needs DLPack", f"{probe.context.device} lacks DLPack")
+def require_beside(probe: Probe, name: str, *needed: str) -> None:
+    lacking = ", ".join(sorted({*needed} - {*probe.context.capability_names()}))
+    require(not lacking, f"{name} needs {' and '.join(needed)}", f"the device lacks {lacking}")
 
 
 class ExchangeTests(DeviceTests):
     def test_the_runtime_stays_the_same(self, probe: Probe) -> None:
-        runtime = probe.need(Runtime)
+        runtime = probe.need(backend.Runtime)
         first, second = runtime.context, runtime.context
         require(first == second, "a device has one context", f"{first!r}, then {second!r}")
 
     def test_a_host_view_is_the_blocks_own_memory(self, probe: Probe) -> None:
-        host, data = probe.need(HostMemory), noise(SIZE)
+        host, data = probe.need(backend.HostMemory), noise(SIZE)
         block = probe.filled(data)
         memory = flat_bytes(host.view(block), SIZE, "HostMemory.view")
         rule = "HostMemory.view shows the block itself, not a copy"
@@ -69,7 +53,7 @@ class ExchangeTests(DeviceTests):
             require_aligned(memory, "blocks of the kind cpu are 64-byte aligned")
 
     def test_mapped_ranges_are_written_after_earlier_work(self, probe: Probe) -> None:
-        mapping, data = probe.need(WriteMapping), noise(SIZE)
+        mapping, data = probe.need(backend.WriteMapping), noise(SIZE)
         block, expected = probe.filled(~data), data.copy()
         block.write(0, data.data, probe.stream)
         views = []
@@ -89,7 +73,7 @@ class ExchangeTests(DeviceTests):
         require_bits(probe.read(block, 0, SIZE), expected, rule)
 
     def test_pinned_memory_is_aligned_and_takes_copies(self, probe: Probe) -> None:
-        pinning, data = probe.need(Pinning), noise(SIZE)
+        pinning, data = probe.need(backend.Pinning), noise(SIZE)
         blocks = [pinning.allocate(SIZE) for _ in range(4)]
         try:
             memories = [flat_bytes(block.view, SIZE, "PinnedHandle.view") for block in blocks]
@@ -108,12 +92,12 @@ class ExchangeTests(DeviceTests):
                 block.free()
 
     def test_stage_from_is_a_size_or_none(self, probe: Probe) -> None:
-        size = probe.need(Pinning).stage_from
+        size = probe.need(backend.Pinning).stage_from
         valid = size is None or (isinstance(size, int) and size >= 0)
         require(valid, "Pinning.stage_from is a number of bytes or None", f"it is {size!r}")
 
     def test_an_adopted_buffer_is_not_copied(self, probe: Probe) -> None:
-        adoption, data = probe.need(Adoption), noise(SIZE)
+        adoption, data = probe.need(backend.Adoption), noise(SIZE)
         block = probe.filled(data)
         adopted = adoption.adopt(block.native, SIZE)
         rule = "adopt wraps the buffer itself, not a copy"
@@ -122,7 +106,7 @@ class ExchangeTests(DeviceTests):
         require_bits(probe.read(block, 0, SIZE), ~data, rule)
 
     def test_adopt_refuses_a_wrong_buffer(self, probe: Probe) -> None:
-        adoption, block = probe.need(Adoption), probe.allocate(SIZE)
+        adoption, block = probe.need(backend.Adoption), probe.allocate(SIZE)
         rule = "adopt raises TypeError or ValueError for anything but a buffer"
         with require_error(rule, TypeError, ValueError):
             adoption.adopt(object(), SIZE)
@@ -132,7 +116,7 @@ class ExchangeTests(DeviceTests):
                 adoption.adopt(block.native, block.nbytes + 4096)
 
     def test_locate_shows_which_handles_overlap(self, probe: Probe) -> None:
-        adoption = probe.need(Adoption)
+        adoption = probe.need(backend.Adoption)
         block, other = probe.allocate(SIZE), probe.allocate(SIZE)
         place, elsewhere = adoption.locate(block), adoption.locate(other)
         adopted = adoption.locate(adoption.adopt(block.native, SIZE))
@@ -141,64 +125,49 @@ class ExchangeTests(DeviceTests):
         apart = place[0] != elsewhere[0] or abs(place[1] - elsewhere[1]) >= SIZE
         require(apart, "locate keeps different buffers apart", f"{place} and {elsewhere}")
 
-    def test_a_peer_copy_changes_exactly_its_range(self, probe: Probe, sibling: Probe) -> None:
-        peer, before, data = probe.need(PeerCopy), noise(SIZE), noise(SIZE, seed=1)
-        source = sibling.filled(data)
-        for offset, start, nbytes in [(0, 0, SIZE), (1, 6, 333), (512, 4, 256), (7, 3, 1)]:
-            target = probe.filled(before)
-            result = peer.copy_peer(target, offset, source, start, nbytes, probe.stream)
-            after, wanted = probe.read(target, 0, SIZE), data[start : start + nbytes]
-            require_done_or_declined(result, after, before, offset, wanted, "copy_peer")
-
     def test_dlpack_addresses_lead_back_to_the_block(self, probe: Probe) -> None:
-        dlpack, data = probe.need(DLPack), noise(SIZE)
-        for name in ("Streams", "Adoption"):
-            has = name in probe.context.capability_names()
-            require(has, "DLPack needs Streams and Adoption", f"{self.device} lacks {name}")
+        dlpack, data = probe.need(backend.DLPack), noise(SIZE)
+        require_beside(probe, "DLPack", "Streams", "Adoption")
         types = [type(part) for part in dlpack.dl_device]
         require(types == [int, int], "dl_device is two integers", repr(dlpack.dl_device))
 
         address = dlpack.address(probe.filled(data))
         index = dlpack.index_of(address + 16)
         require(index == probe.index, "index_of names the device of an address", f"got {index}")
-        adopted = probe.need(Adoption).adopt(address + 16, SIZE - 16)
+        adopted = probe.need(backend.Adoption).adopt(address + 16, SIZE - 16)
         rule = "DLPack.address is the address of the handle's first byte"
         require_bits(probe.read(adopted, 0, SIZE - 16), data[16:], rule)
 
     def test_dlpack_stream_numbers_lead_back_to_the_stream(self, probe: Probe) -> None:
-        dlpack = probe.need(DLPack)
-        if probe.context.capabilities[StreamObjects] is not None:
+        dlpack = probe.need(backend.DLPack)
+        if probe.context.capabilities[backend.StreamObjects] is not None:
             pytest.skip(f"{self.device} has StreamObjects in place of numbers")
-        original, relay = probe.need(Streams).create(), Relay(probe)
+        original = probe.need(backend.Streams).create()
         numbered = dlpack.numbered_stream(dlpack.stream_number(original))
-        relay.send(original)
-        relay.receive(numbered)
-        numbered.synchronize()
-        relay.require_arrival("numbered_stream gives the stream with that number", original)
+        rule = "numbered_stream gives the stream with that number"
+        require_one_queue(probe, original, numbered, rule)
 
     def test_stream_objects_lead_back_to_the_stream(self, probe: Probe) -> None:
-        objects = probe.need(StreamObjects)
-        require_dlpack(probe, "StreamObjects")
-        original, relay = probe.need(Streams).create(), Relay(probe)
+        objects = probe.need(backend.StreamObjects)
+        require_beside(probe, "StreamObjects", "DLPack")
+        original = probe.need(backend.Streams).create()
         named = objects.named_stream(objects.stream_argument(original))
-        relay.send(original)
-        relay.receive(named)
-        named.synchronize()
-        relay.require_arrival("named_stream gives the stream that its argument names", original)
+        rule = "named_stream gives the stream that its argument names"
+        require_one_queue(probe, original, named, rule)
 
     def test_named_stream_refuses_what_is_not_a_stream(self, probe: Probe) -> None:
-        objects = probe.need(StreamObjects)
+        objects = probe.need(backend.StreamObjects)
         rule = "named_stream raises TypeError or ValueError for anything but a stream"
         with require_error(rule, TypeError, ValueError):
             objects.named_stream(object())
 
     def test_wait_on_host_is_a_flag(self, probe: Probe) -> None:
-        flag = probe.need(HostWait).wait_on_host
-        require_dlpack(probe, "HostWait")
+        flag = probe.need(backend.HostWait).wait_on_host
+        require_beside(probe, "HostWait", "DLPack")
         require(isinstance(flag, bool), "HostWait.wait_on_host is True or False", f"it is {flag!r}")
 
     def test_call_as_current_is_transparent(self, probe: Probe) -> None:
-        current, calls = probe.need(CurrentDevice), iter(range(9))
+        current, calls = probe.need(backend.CurrentDevice), iter(range(9))
         results = [current.call_as_current(calls.__next__) for _ in range(2)]
         rule = "call_as_current calls its function once, and returns the result"
         require(results == [0, 1], rule, f"two calls of a counter gave {results}")

@@ -24,7 +24,6 @@ def require_ordered_export(
     probe: Probe, argument: object, consumer: Stream | None, rule: str
 ) -> None:
     """Export memory with `stream=argument`, and read it once `consumer`, if any, is idle."""
-    __tracebackhide__ = True
     device, data = probe.context.device, noise(probe.affordable(4 * MIB))
     fresh, stale = (sc.asstorage(values, device=device, copy=True) for values in (data, ~data))
     target = stale.clone()

@@ -2,15 +2,29 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from contextlib import closing
+
 import numpy as np
 import pytest
 
 from storage_core._base.dtypes import NAMES
-from storage_core.backend import BatchCopy, Compiler, Convert, Fill, StridedCopy
+from storage_core.backend import BatchCopy, Compiler, Convert, Fill, PeerCopy, StridedCopy
 from storage_core.testing.probe import DeviceTests, Probe
-from storage_core.testing.protocol.required import require_only_range
+from storage_core.testing.protocol.required import SIZE, require_only_range
 from storage_core.testing.rules import require, require_astype, require_bits
 from storage_core.testing.samples import MIB, Array, conversion_case, conversion_targets, noise
+
+FAST_PATHS = {
+    "fill": Fill,
+    "convert": Convert,
+    "copy_strided": StridedCopy,
+    "copy_batch": BatchCopy,
+    "copy_peer": PeerCopy,
+}
+# How many of the calls below each fast path has taken and declined.
+calls_taken: Counter[str] = Counter()
+calls_declined: Counter[str] = Counter()
 
 ITEM_SIZES = (1, 2, 4, 8, 16)
 _DOUBLING = tuple(2**axis for axis in range(10))
@@ -41,24 +55,15 @@ LAYOUTS = {
 
 def declined(result: object, after: Array, before: Array, call: str) -> bool:
     """Say whether a fast path declined, and check that it then changed nothing."""
-    __tracebackhide__ = True
     valid = result is None or result is NotImplemented
     require(valid, f"{call} returns None or NotImplemented", f"it returned {result!r}")
+    (calls_taken if result is None else calls_declined)[call] += 1
     if result is NotImplemented:
         require_bits(after, before, f"{call} changes nothing when it declines")
     return result is NotImplemented
 
 
-def require_done_or_declined(
-    result: object, after: Array, before: Array, offset: int, data: Array, call: str
-) -> None:
-    __tracebackhide__ = True
-    if not declined(result, after, before, call):
-        require_only_range(after, before, offset, data, call)
-
-
 def check_conversion(probe: Probe, converter: Convert, source_dtype: str, dtype: str) -> None:
-    __tracebackhide__ = True
     values, expected = conversion_case(source_dtype, dtype)
     source = probe.filled(np.concatenate([values[-3:], values]))
     start, offset = 3 * values.itemsize, expected.itemsize
@@ -99,7 +104,8 @@ class FastPathTests(DeviceTests):
                         block, offset, count * size, pattern.tobytes(), probe.stream
                     )
                     after, wanted = probe.read(block, 0, before.nbytes), np.tile(pattern, count)
-                    require_done_or_declined(result, after, before, offset, wanted, "fill")
+                    if not declined(result, after, before, "fill"):
+                        require_only_range(after, before, offset, wanted, "fill")
                     probe.free(block)
 
     @pytest.mark.parametrize("source_dtype", NAMES)
@@ -150,3 +156,15 @@ class FastPathTests(DeviceTests):
             after = probe.read(target, 0, before.nbytes)
             if not declined(result, after, before, "copy_batch"):
                 require_bits(after, wanted, "copy_batch changes exactly its pieces")
+
+    def test_a_peer_copy_changes_exactly_its_range(self, probe: Probe) -> None:
+        peer, before, data = probe.need(PeerCopy), noise(SIZE), noise(SIZE, seed=1)
+        for name in probe.siblings():
+            with closing(Probe(name)) as sibling:
+                source = sibling.filled(data)
+                for offset, start, nbytes in [(0, 0, SIZE), (1, 6, 333), (512, 4, 256), (7, 3, 1)]:
+                    target = probe.filled(before)
+                    result = peer.copy_peer(target, offset, source, start, nbytes, probe.stream)
+                    after, wanted = probe.read(target, 0, SIZE), data[start : start + nbytes]
+                    if not declined(result, after, before, "copy_peer"):
+                        require_only_range(after, before, offset, wanted, "copy_peer")

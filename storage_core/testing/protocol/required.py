@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import time
 from functools import partial
 
 import numpy as np
@@ -28,7 +29,6 @@ RANGES = [
 
 def require_only_range(after: Array, before: Array, offset: int, data: Array, call: str) -> None:
     """Check that a call changed the bytes at `offset` into `data`, and no others."""
-    __tracebackhide__ = True
     case = f"{data.nbytes} bytes at offset {offset}"
     inside = after[offset : offset + data.nbytes]
     require_bits(inside, data.view("uint8"), f"{call} puts the right bytes at its offset", case)
@@ -58,6 +58,25 @@ class RequiredTests(DeviceTests):
                 f"asked for {nbytes}, got {block.nbytes}",
             )
             require(hasattr(block, "native"), "a handle has the attribute native", repr(block))
+
+    def test_free_gives_the_memory_back(self, probe: Probe) -> None:
+        total = probe.context.info.total_bytes
+        if total is None:
+            pytest.skip(f"{self.device} states no size, so a leak would not show")
+        nbytes, deadline = max(probe.affordable(256 * MIB), 1), time.monotonic() + 1
+        freed: list[object] = []
+        for count in range(total * 5 // 4 // nbytes + 1):
+            if time.monotonic() > deadline:
+                pytest.skip(f"{self.device} takes too long to allocate all of its memory")
+            try:
+                block = probe.allocate(nbytes)
+                probe.write(block, nbytes - 1, noise(1))
+            except MemoryError as error:
+                evidence = f"{count} blocks of {format_bytes(nbytes)} were freed, then: {error!r}"
+                require(not freed, "free gives the memory back", evidence)
+                pytest.skip(f"{self.device} has no room for {format_bytes(nbytes)}")
+            probe.free(block)
+            freed.append(block)  # So that only `free` can have released it.
 
     def test_allocate_raises_memory_error_when_full(self, probe: Probe) -> None:
         if probe.context.info.max_allocation is not None:

@@ -99,7 +99,7 @@ def cupy_gets_the_dtypes_that_the_array_interface_cannot_name(cupy):
 def we_import_from_a_gpu_that_is_not_current(cupy):
     last = cupy.cuda.runtime.getDeviceCount() - 1
     with cupy.cuda.Device(last):
-        array, producer = cupy.zeros(6, "uint8"), foreign.new_stream(1)
+        array, producer = cupy.zeros(6, "uint8"), foreign.new_stream(last)
         cupy.cuda.Stream.null.synchronize()
         producer.use()
         foreign.delay(producer, last)

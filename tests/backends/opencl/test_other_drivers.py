@@ -102,7 +102,7 @@ def late_committer(device, install_backend, monkeypatch):
     for name in ("enqueue_copy", "enqueue_fill_buffer"):
         monkeypatch.setattr(cl, name, committing(getattr(cl, name)))
     monkeypatch.setattr(plugin.buffers.Handle, "free", freeing)
-    monkeypatch.setattr(plugin.device, "_shares_host_memory", lambda native: False)
+    monkeypatch.setattr(plugin.device, "shares_host_memory", lambda native: False)
     return f"{install_backend(plugin.OpenCLBackend)}:0"
 
 
