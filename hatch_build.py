@@ -4,7 +4,7 @@ It points the extras of a wheel built from a checkout at the plugins of that sam
 on no index, so `pip install ".[cpu]"` must be told where they are. The sdist leaves them out: a
 wheel built from it keeps the version pins and holds no path.
 
-It also has `hatch_compile.py` compile the hot modules. If that fails, the wheel is pure Python.
+`hatch_compile.py` then compiles the hot modules. With no C compiler, the wheel is pure Python.
 """
 
 import os
@@ -21,6 +21,7 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 from packaging.requirements import Requirement
 
 COMPILED = "storage_core/_compiled"
+NO_COMPILER = 77  # The exit status of hatch_compile.py, which only its own process imports.
 PLUGIN_PREFIX = "storage-core-"
 PIP_FOLDER_PREFIXES = ("pip-install-", "pip-wheel-", "pip-req-build-")
 
@@ -43,10 +44,17 @@ class WheelHook(BuildHookInterface[Any]):
 
     def _compile(self, folder: Path) -> bool:
         script = Path(self.root, "hatch_compile.py")
-        failed = subprocess.run([sys.executable, script, folder]).returncode
-        if failed:
-            self.app.display_warning("The core could not be compiled, and will run as pure Python.")
-        return not failed
+        status = subprocess.run([sys.executable, script, folder]).returncode
+        if status == NO_COMPILER:
+            self.app.display_warning("There is no C compiler, so the core will run as pure Python.")
+        elif status:
+            shutil.rmtree(self._scratch, ignore_errors=True)
+            raise RuntimeError(
+                "The core could not be compiled: see the error above. Python's headers may be "
+                "missing. To install it as pure Python, which is slower, set "
+                "STORAGE_CORE_PURE_PYTHON=1."
+            )
+        return not status
 
 
 def wants_compiling() -> bool:

@@ -1,13 +1,16 @@
 """Compiles the core's hot modules with Cython, from the same `.py` files that work without it.
 
 `python hatch_compile.py FOLDER` writes what `storage_core/_base/build.py` expects to find in
-`storage_core/_compiled`. The build hook runs it in a process of its own, and may ignore a failure.
+`storage_core/_compiled`. The build hook runs it in a process of its own. With no C compiler
+it exits with `NO_COMPILER`, the one failure that the hook accepts.
 """
 
 import os
 import re
+import shlex
 import shutil
 import sys
+import sysconfig
 import tempfile
 import zlib
 from collections.abc import Callable
@@ -15,8 +18,10 @@ from pathlib import Path
 
 from Cython.Build import cythonize
 from setuptools import Distribution, Extension
+from setuptools.errors import PlatformError
 
 PACKAGE = Path(__file__).resolve().with_name("storage_core")
+NO_COMPILER = 77
 CORES = os.cpu_count() or 1
 # The sources import a stand-in for `cython`, so that they need none to run.
 STAND_IN = re.compile(rb"^(from storage_core._base import )cython(, )?", re.MULTILINE)
@@ -46,9 +51,15 @@ def use_real_cython(match: re.Match[bytes]) -> bytes:
 
 def require_c_compiler(work: Path) -> None:
     """Fail at once, and not after Cython has translated everything."""
+    command = shlex.split(os.environ.get("CC") or sysconfig.get_config_var("CC") or "cc")
+    if sys.platform != "win32" and shutil.which(command[0]) is None:
+        sys.exit(NO_COMPILER)
     (work / "probe.c").write_text("#include <Python.h>\nvoid *PyInit_probe(void) { return 0; }\n")
     os.chdir(work)
-    build([Extension("probe", ["probe.c"])], "probed")
+    try:
+        build([Extension("probe", ["probe.c"])], "probed")
+    except PlatformError:  # How setuptools says that Windows has no Visual C++.
+        sys.exit(NO_COMPILER)
 
 
 def build(extensions: list[Extension], folder: str) -> None:

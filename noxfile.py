@@ -16,8 +16,8 @@ nox.needs_version = ">=2025.2.9"
 nox.options.sessions = ["lint", "types", "docs", "install", "tests", "pure"]
 nox.options.default_venv_backend = "none"
 
-sys.path.insert(0, str(Path(__file__).parent))
-import nox_platforms  # noqa: E402, F401 (importing it adds its sessions)
+sys.path.insert(0, str(Path(__file__).with_name("tools")))
+import nox_platforms  # noqa: E402 (importing it also adds its sessions)
 
 PYPROJECT = nox.project.load_toml("pyproject.toml")
 FOLDERS = [
@@ -143,23 +143,27 @@ def wheels(session: nox.Session) -> None:
     session.log(f'Install with: pip install --find-links dist "storage-core[cpu]=={version}"')
 
 
-@nox.session(venv_backend="venv")
+@nox.session
 @nox.parametrize(
-    ("python", "lowest"),
+    ("version", "lowest"),
     [("3.11", True), ("3.12", False), ("3.13", False)],
     ids=["lowest", "3.12", "3.13"],
 )
-def compat(session: nox.Session, lowest: bool) -> None:
+def compat(session: nox.Session, version: str, lowest: bool) -> None:
     """Run the tests on a newer Python, or at the lowest versions that we declare."""
+    base = nox_platforms.conda_prefix(session, version, f"python={version}", "pip") / "bin/python"
+    tools = session.cache_dir.resolve() / f"compat-{version}" / "bin"
+    session.run(base, "-m", "venv", "--clear", tools.parent)
+    env = {"PATH": os.pathsep.join([str(tools), os.environ["PATH"]])}
     if lowest:
-        session.install(*pip_arguments("test", "torch"), *floors())
-        session.run("pytest", *session.posargs)
+        session.run(tools / "pip", "install", *pip_arguments("test", "torch"), *floors())
+        session.run(tools / "pytest", *session.posargs, env=env)
     else:
         session.warn(
             "Leaving out torch, which takes gigabytes here. Its tests are listed as skips."
         )
-        session.install(*pip_arguments("test"))
-        session.run("pytest", "-rs", *session.posargs, env={"CI": None})
+        session.run(tools / "pip", "install", *pip_arguments("test"))
+        session.run(tools / "pytest", "-rs", *session.posargs, env={**env, "CI": None})
 
 
 def run(session: nox.Session, tool: str, *arguments: str, **variables: str) -> None:

@@ -2,7 +2,7 @@
 
 The build compiles a few modules with Cython into the folder `_compiled`, and lists there the
 checksum of every file that it read. Compiled modules use each other's C layout, so they are used
-all together or not at all: only if no source has changed since.
+all together or not at all. In a checkout, that is only if no source has changed since.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ PURE_PYTHON_VARIABLE = "STORAGE_CORE_PURE_PYTHON"
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _FOLDER = os.path.join(_PACKAGE, "_compiled")
+_IS_CHECKOUT = os.path.exists(os.path.join(os.path.dirname(_PACKAGE), "hatch_compile.py"))
 
 
 def _survey() -> tuple[dict[str, str], str]:
@@ -28,9 +29,10 @@ def _survey() -> tuple[dict[str, str], str]:
         with open(os.path.join(_FOLDER, "sources.txt"), encoding="utf-8") as listing:
             entries = [line.split() for line in listing]
         for name, checksum in entries:
-            with open(os.path.join(_PACKAGE, name), "rb") as source:
-                if str(zlib.crc32(source.read())) != checksum:
-                    return {}, f"pure Python, since {name} has changed: reinstall to compile it"
+            if _IS_CHECKOUT:
+                with open(os.path.join(_PACKAGE, name), "rb") as source:
+                    if str(zlib.crc32(source.read())) != checksum:
+                        return {}, f"pure Python, since {name} has changed: reinstall to compile it"
             if name.endswith(".py"):
                 stem = name.removesuffix(".py")
                 path = os.path.join(_FOLDER, stem + EXTENSION_SUFFIXES[0])

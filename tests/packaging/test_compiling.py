@@ -21,8 +21,16 @@ def test_the_core_is_compiled_where_it_can_be(environment, checkout, compiler, r
     assert environment.run_quickstart() == {"cpu"}
 
 
-@pytest.mark.parametrize("name", ["_storage.py", "_memory/view.pxd"])
-def test_an_edited_source_is_used_in_place_of_its_compiled_module(tmp_path, name):
+@pytest.mark.install
+def test_a_compiler_that_fails_stops_the_build_and_names_the_switch(environment, checkout):
+    del environment.variables["STORAGE_CORE_PURE_PYTHON"]
+    environment.variables["CC"] = "false"
+    with pytest.raises(AssertionError, match="set STORAGE_CORE_PURE_PYTHON=1"):
+        environment.install(checkout)
+
+
+@pytest.mark.parametrize("name", ["_api/storage.py", "_memory/view.pxd"])
+def test_an_edited_source_replaces_its_compiled_module_only_in_a_checkout(tmp_path, name):
     if not build.IS_COMPILED:
         missing(f"the core is {build.DESCRIPTION}")
     copy = shutil.copytree(ROOT / "storage_core", tmp_path / "storage_core")
@@ -33,9 +41,10 @@ def test_an_edited_source_is_used_in_place_of_its_compiled_module(tmp_path, name
         from storage_core._base import build
         print(build.DESCRIPTION, _storage.__file__.endswith(".py"))
     """
-    assert run_python(program).stdout == "compiled False\n"
     with (copy / name).open("a") as source:
         source.write("# An edit.\n")
+    assert run_python(program).stdout == "compiled False\n"
+    shutil.copy(ROOT / "hatch_compile.py", tmp_path)
     assert run_python(program).stdout.endswith(
         f"{name} has changed: reinstall to compile it True\n"
     )

@@ -1,6 +1,6 @@
 """Fails unless the installed core is fit for a release. cibuildwheel runs it on each wheel.
 
-A build goes ahead as pure Python when compiling fails, and a build from a checkout writes the
+A build goes ahead as pure Python with no compiler, and a build from a checkout writes the
 checkout's path into the extras. Both are right for a user, and wrong for an index.
 """
 
