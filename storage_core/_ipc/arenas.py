@@ -22,7 +22,6 @@ from typing import NamedTuple
 
 from storage_core._api import stats
 from storage_core._base.fork import after_fork
-from storage_core._base.locks import new_lock
 from storage_core._base.maps import map_file
 from storage_core._base.sizes import MIB, aligned, format_bytes
 from storage_core._interop.external import External, wrap_external
@@ -35,6 +34,8 @@ from storage_core.errors import BackendError, DeviceUnavailableError, OutOfMemor
 # Pages that were never reserved cost nothing.
 _SMALLEST = 64 * MIB
 _SWEEP_SECONDS = 1.0
+# A fork goes ahead after this, in case the thread that has the lock is waiting for the fork.
+_FORK_WAIT_SECONDS = 0.05
 # Received arenas leave so many descriptors to the program, or a quarter of a low limit.
 _SPARE_DESCRIPTORS = 64
 
@@ -116,7 +117,8 @@ class _Claim:
         arena.claims[self._range] += 1
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if is_finalizing():  # A stopped thread may have the lock, and the system releases all.
+        # At exit, and in a child's first moments, a thread that is gone may have the lock.
+        if is_finalizing() or self._arena.pid != os.getpid():
             return
         with _lock:
             claims = self._arena.claims
@@ -124,6 +126,14 @@ class _Claim:
             if not claims[self._range]:
                 del claims[self._range]
                 self._arena.release(*self._range)
+
+
+class _Fork(threading.local):
+    """What a thread has prepared for the fork that it is making."""
+
+    def __init__(self) -> None:
+        self.holders: dict[Arena, int] = {}
+        self.has_lock = False
 
 
 class Home(NamedTuple):
@@ -134,14 +144,14 @@ class Home(NamedTuple):
     nbytes: int
 
 
-_lock = new_lock()
+_lock = threading.RLock()  # Unlike the core's own locks, this can be taken with a timeout.
 _all: weakref.WeakSet[Arena] = weakref.WeakSet()
 _mapped: weakref.WeakValueDictionary[bytes, Arena] = weakref.WeakValueDictionary()
 _made_here: weakref.WeakValueDictionary[bytes, Arena] = weakref.WeakValueDictionary()
 _kept: list[Arena] = []
 _homes: weakref.WeakKeyDictionary[Allocation, Home] = weakref.WeakKeyDictionary()
 _is_sweeping = False
-_holders_for_child: dict[Arena, int] = {}
+_fork = _Fork()
 
 
 def home_of(allocation: Allocation) -> Home | None:
@@ -289,11 +299,11 @@ def _nameless_file() -> int:
 
 def _hold_for_child() -> None:
     """Hold the child's ranges before it exists, since the parent may drop them at once."""
-    _lock.acquire()
-    for arena in list(_all):
-        if arena.descriptor is not None and arena.pid:
+    _fork.has_lock = _lock.acquire(timeout=_FORK_WAIT_SECONDS)
+    for reference in _mapped.valuerefs():
+        if (arena := reference()) and arena.descriptor is not None and arena.pid:
             try:
-                holder = _holders_for_child[arena] = range_locks.new_holder(arena.descriptor)
+                holder = _fork.holders[arena] = range_locks.new_holder(arena.descriptor)
                 for start, nbytes in arena.claims.copy():
                     range_locks.hold(holder, start, nbytes)
             except OSError:
@@ -301,21 +311,23 @@ def _hold_for_child() -> None:
 
 
 def _close_holders_for_child() -> None:
-    while _holders_for_child:
-        os.close(_holders_for_child.popitem()[1])
+    while _fork.holders:
+        os.close(_fork.holders.popitem()[1])
 
 
 def _resume_in_parent() -> None:
     try:
         _close_holders_for_child()
     finally:
-        _lock.release()
+        if _fork.has_lock:
+            _lock.release()
 
 
 @after_fork
 def _leave_arenas_to_the_parent() -> None:
-    global _made_here, _is_sweeping
-    for arena, holder in _holders_for_child.items():
+    global _lock, _made_here, _is_sweeping
+    _lock = threading.RLock()
+    for arena, holder in _fork.holders.items():
         if arena.descriptor is not None and arena.pid:
             os.dup2(holder, arena.descriptor, inheritable=False)
             arena.pid = os.getpid()
