@@ -33,7 +33,10 @@ TEST_EXTRAS = {
 PROJECTS = {folder: TEST_EXTRAS.get(folder, []) for folder in FOLDERS}
 SIDE_BY_SIDE = ["--numprocesses=2", "--dist=loadfile"]
 CORE_TESTS = [
-    *(f"tests/{name}" for name in ("base", "objects", "device", "memory", "copy", "interop")),
+    *(
+        f"tests/{name}"
+        for name in ("base", "objects", "device", "memory", "placement", "copy", "interop")
+    ),
     *(f"tests/{name}" for name in ("reliability", "tracing", "compatibility")),
     *(f"tests/ipc/test_{name}.py" for name in ("fork", "pickle")),
     *("tests/backends/cuda/test_waits.py", "tests/test_public_api.py"),

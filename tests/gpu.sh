@@ -140,7 +140,7 @@ run() {
         step conformance suite 60 tests/test_conformance.py::TestCuda
         step "engine and checkpoints" suite 60 -k "cuda and not cuda:1" \
             tests/backends/gpu/test_workloads.py tests/objects/test_writes.py \
-            tests/copy/test_{spilling,strided}.py tests/checkpoint/test_slices_and_into.py
+            tests/{placement/test_spilling,copy/test_strided}.py tests/checkpoint/test_slices_and_into.py
         step "other CUDA tests" suite 60 "$cuda" "${exchange[@]/#/--ignore=}" \
             --ignore="$cuda"/test_{kernels,nvrtc,simulator}.py
         step OpenCL opencl

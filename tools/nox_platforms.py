@@ -15,7 +15,17 @@ COMPILED = {"storage_core": ".", "storage_core_cpu": "backends/cpu"}
 MINGW = "x86_64-w64-mingw32-gcc"
 TEST_TOOLS = ["hypothesis", "pytest", "pytest-timeout"]
 FILE_TOOLS = ["fsspec[http]", "gguf", "psutil", "urllib3"]
-CORE_FOLDERS = ["base", "objects", "device", "memory", "copy", "interop", "reliability", "tracing"]
+CORE_FOLDERS = [
+    "base",
+    "objects",
+    "device",
+    "memory",
+    "placement",
+    "copy",
+    "interop",
+    "reliability",
+    "tracing",
+]
 PORTABLE_TESTS = [f"tests/{name}" for name in (*CORE_FOLDERS, "backends/cpu", "platforms")]
 # Without CI, a test that needs torch, JAX or a driver that is not there is listed as a skip.
 PYTEST = ["-m", "pytest", "-rfEs", "-k", "not sanitizers"]

@@ -22,6 +22,7 @@ from storage_core._interop import printing, serial
 from storage_core._interop.exportable import Exportable
 from storage_core._memory.view import StridedView
 from storage_core._placement.devices import get_context
+from storage_core._placement.spilling import is_spilled
 from storage_core.errors import InvalidArgumentError
 
 
@@ -75,8 +76,7 @@ class BaseArray(Exportable):
     @property
     def is_spilled(self) -> bool:
         """Whether the allocation has left its device for now. Any use brings it back."""
-        residency = self._view.allocation.residency
-        return residency is not None and bool(residency.is_spilled)
+        return is_spilled(self._view.allocation)
 
     def __setitem__(self, key: Any, value: object) -> None:
         """Fill `self[key]` with a Python or NumPy scalar, or copy any other data into it."""

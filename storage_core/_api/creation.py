@@ -4,6 +4,7 @@
 from __future__ import annotations
 
 import math
+import weakref
 from typing import Any, TypeAlias, overload
 
 from storage_core._api.array import check_copy
@@ -15,11 +16,11 @@ from storage_core._base.dtypes import DTypeLike, pattern_of, resolve
 from storage_core._base.sizes import as_size
 from storage_core._copy.operations import duplicate, fill
 from storage_core._copy.routes import STAGED
-from storage_core._interop import addresses, torch_tensors
+from storage_core._interop import addresses, owners, torch_tensors
 from storage_core._interop.data import import_data, release_on_error
 from storage_core._interop.external import External, wrap_external
 from storage_core._memory.view import StridedView, packed_view
-from storage_core._placement.allocating import allocate, allocate_pinned
+from storage_core._placement.allocating import allocate
 from storage_core._placement.devices import get_context
 from storage_core.errors import CopyRequiredError, InvalidArgumentError
 
@@ -208,8 +209,7 @@ def from_native(
         dtype: Their type.
         device: Where the buffer is.
         byte_offset: Where the elements start.
-        owner: What to keep alive for as long as the memory is in use. It must not refer to the
-            result, or neither is ever freed.
+        owner: What to keep alive for as long as the memory is in use.
         readonly: Refuse writes.
         stream: The stream that is writing the buffer. With None, that work must be finished or
             on this thread's current stream.
@@ -221,10 +221,14 @@ def from_native(
     producer = state_of(context, stream)
     if torch_tensors.is_tensor(owner):
         owner = owner, torch_tensors.Hold(owner)
-    external = External(context, buffer, element, (n,), None, bool(readonly), owner, byte_offset)
+    lease = owners.Lease(owner) if owner is not None else None
+    kept = lease and weakref.ref(lease)
+    external = External(context, buffer, element, (n,), None, bool(readonly), kept, byte_offset)
     view, obstacle = wrap_external(external)
     if obstacle is not None:
         raise InvalidArgumentError(f"The buffer cannot be adopted: {obstacle}.")
+    if lease is not None:
+        owners.grant(view.allocation, lease)
     addresses.receive(view, producer)
     return storage_of(view)
 
@@ -239,15 +243,13 @@ def _allocate(
     elif type(n) is not int or n < 0:
         n = as_size(n, "The number of elements")
     element, context = resolve(dtype), get_context(device)
-    if pinned_for is None:
-        allocation = allocate(context, n * element.itemsize)
-    elif context.is_host:
-        allocation = allocate_pinned(get_context(pinned_for), n * element.itemsize)
-    else:
+    pinner = None if pinned_for is None or not context.is_host else get_context(pinned_for)
+    if pinned_for is not None and pinner is None:
         raise InvalidArgumentError(
             "Pinned memory is host memory, so pinned_for needs the device cpu, "
             f"not {context.device}."
         )
+    allocation = allocate(context, n * element.itemsize, pinner)
     return packed_view(allocation, 0, n, element, shape, False)
 
 

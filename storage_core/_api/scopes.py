@@ -1,9 +1,8 @@
 # cython: binding=True
 """The `with` blocks in which a user's own code touches the memory."""
 
-import functools
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -86,16 +85,6 @@ class GuardedScope:
             access.end()
             # In a dead cycle a generator's `finally` may yet queue more, and then call `__exit__`.
             access.stream = stream
-
-    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """Decorate a function, so that each of its calls runs in a block of its own."""
-
-        @functools.wraps(function)
-        def guarded(*arguments: Any, **keywords: Any) -> Any:
-            with type(self)(self._reads, self._writes, self._timeout):
-                return function(*arguments, **keywords)
-
-        return guarded
 
     def _choose_stream(self, first: StridedView) -> StreamState | None:
         raise NotImplementedError

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 
 from storage_core._base.device import DeviceLike
 from storage_core._base.sizes import parse_bytes
-from storage_core._copy.spilling import spiller_of
+from storage_core._copy.backings import back_up
 from storage_core._memory.pool import UNLIMITED
-from storage_core._placement import devices
+from storage_core._placement import devices, spilling
 from storage_core._placement.devices import get_context, open_contexts
+from storage_core._placement.tiers import tiers
 
 count_shared_bytes: Callable[[], int] | None = None
 """Set by `_ipc`, which is imported only once memory is shared."""
@@ -53,8 +54,8 @@ def memory_stats(device: DeviceLike) -> MemoryStats:
     """Return a device's figures. Those of `meta` are what a real device would have used."""
     context = get_context(device)
     devices.collect(context)
-    pool, pinned = context.pool, context.pinned_pool
-    spilled = 0 if context.spiller is None else context.spiller.spilled_bytes()
+    tier = tiers[context]
+    pool, pinned = tier.pool, tier.pinned_pool
     shared = count_shared_bytes() if count_shared_bytes and context.is_host else 0
     with pool.lock:
         return MemoryStats(
@@ -67,14 +68,14 @@ def memory_stats(device: DeviceLike) -> MemoryStats:
             uploaded_bytes=context.uploaded,
             downloaded_bytes=context.downloaded,
             pinned_bytes=0 if pinned is None else pinned.allocated + pinned.cached,
-            spilled_bytes=spilled,
+            spilled_bytes=tier.spilled.total(),
             shared_bytes=shared,
         )
 
 
 def reset_peak(device: DeviceLike) -> None:
     """Restart `peak_bytes` from what is allocated now. The cache shrinks to that peak too."""
-    pool = get_context(device).pool
+    pool = tiers[get_context(device)].pool
     pool.collect()
     with pool.lock:
         pool.peak = pool.allocated
@@ -99,13 +100,15 @@ def set_limit(device: DeviceLike, limit: int | str | None, *, spill: bool = Fals
     """
     nbytes = UNLIMITED if limit is None else min(parse_bytes(limit, "The limit"), UNLIMITED)
     context = get_context(device)
-    pool = context.pool
-    pool.spill = (
-        spiller_of(context).make_room if spill and context.allocations is not None else None
-    )
-    pool.limit = nbytes
-    while pool.spill is not None and pool.in_use() > nbytes and pool.spill(pool.in_use() - nbytes):
-        pass
-    pool.collect()
-    if pool.allocated + pool.cached > nbytes:
-        pool.empty()
+    tier = tiers[context]
+    was_spilling = tier.back_up is not None
+    tier.back_up = back_up if spill and not (context.is_host or context.is_meta) else None
+    if tier.back_up is not None and not was_spilling:
+        for allocation in tier.allocations():
+            spilling.make_spillable(allocation)
+    tier.limit = nbytes
+    spilling.evict(tier, tier.in_use() - nbytes)
+    devices.collect(context)
+    for pool in tier.pools:
+        if tier.reserved() > nbytes:
+            pool.empty()

@@ -182,5 +182,5 @@ def storage_of(view: StridedView) -> Storage:
     kind = Storage  # Typed in the `.pxd` file, so that Cython allocates it directly.
     storage = kind.__new__(kind)
     storage._view = view
-    storage._counter = view.allocation.counter
+    storage._counter = view.allocation.token()
     return storage

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Generator
 from typing import Any, NoReturn, Self
 
 from storage_core._base.device import Device, DeviceLike
-from storage_core._device.context import DeviceContext
+from storage_core._device.context import DeviceContext, entered
 from storage_core._device.streams import StreamEvent, StreamState
 from storage_core._placement.devices import collect, get_context, open_contexts
 from storage_core.backend import Runtime
 from storage_core.errors import InvalidArgumentError
+
+_LONGEST_PAUSE_SECONDS = 0.002
 
 # What `current_stream` gives: each device's default Stream, and the one last entered for any other.
 _defaults: dict[DeviceContext, Stream] = {}
@@ -18,7 +21,7 @@ _entered: weakref.WeakKeyDictionary[StreamState, weakref.ref[Stream]] = weakref.
 
 
 class Event:
-    """A point in a stream. Make one with `Stream.record`."""
+    """A point in a stream. Make one with `Stream.record`. A task may `await` it."""
 
     _event: StreamEvent | None
 
@@ -41,11 +44,20 @@ class Event:
         if not self.done() and self._event is not None:
             self._event.synchronize()
 
+    def __await__(self) -> Generator[Any, None, None]:
+        import asyncio
+
+        pause = 0.0
+        while not self.done():  # Not every driver can call back, but all can be asked.
+            yield from asyncio.sleep(pause).__await__()
+            pause = min(2 * pause + 1e-5, _LONGEST_PAUSE_SECONDS)
+
 
 class Stream:
     """An in-order queue of work on one device. Make one with `stream`.
 
-    Inside `with stream:` this thread's work on that device goes to it. Leaving does not wait.
+    Inside `with stream:` the work of this thread or asyncio task on that device goes to it.
+    Leaving does not wait.
     """
 
     def __init__(self, device: DeviceLike, *, native: object = None) -> None:
@@ -98,16 +110,14 @@ class Stream:
     def __enter__(self) -> Self:
         if self._state is not None:
             _entered[self._state] = weakref.ref(self)
-            self._context.entered.streams.append(self._state)
+            entered.set((self._state, *entered.get()))
         return self
 
     def __exit__(self, *exception: object) -> None:
-        # Generators and tasks can leave their blocks in any order.
-        entered = self._context.entered.streams
-        for position in reversed(range(len(entered))):
-            if entered[position] is self._state:
-                del entered[position]
-                break
+        streams = list(entered.get())
+        if self._state in streams:  # Generators can leave their blocks in any order.
+            streams.remove(self._state)
+            entered.set(tuple(streams))
 
 
 def stream(device: DeviceLike, *, native: object = None) -> Stream:
@@ -116,7 +126,7 @@ def stream(device: DeviceLike, *, native: object = None) -> Stream:
 
 
 def current_stream(device: DeviceLike) -> Stream:
-    """Return the stream that this thread's work on a device goes to now."""
+    """Return the stream that the work of this thread or task on a device goes to now."""
     context = get_context(device)
     state = context.current_stream()
     is_default = state is None or state is context.default_stream
@@ -145,7 +155,7 @@ def runtime(device: DeviceLike) -> Any:
 
 
 def state_of(context: DeviceContext, stream: object) -> StreamState | None:
-    """Return the state of a Stream or a native stream or, for None, this thread's current one."""
+    """Return the state of a Stream or a native stream or, for None, the current one."""
     if stream is None:
         return context.current_stream()
     if not isinstance(stream, Stream):

@@ -69,7 +69,7 @@ class Tensor(BaseArray):
         check_gradient(storage.dtype, requires_grad)
         self._base, self._storage = storage._view, None
         self._view = storage._view.at(offset, lengths, steps)
-        self._counter = storage._view.allocation.counter
+        self._counter = storage._view.allocation.token()
         self._requires_grad = bool(requires_grad)
 
     def __repr__(self) -> str:
@@ -321,7 +321,7 @@ def tensor_of(view: StridedView, base: StridedView, requires_grad: bool) -> Tens
     kind = Tensor  # Typed in the `.pxd` file, so that Cython allocates it directly.
     tensor = kind.__new__(kind)
     tensor._view = view
-    tensor._counter = view.allocation.counter
+    tensor._counter = view.allocation.token()
     tensor._base = base
     tensor._storage = None
     tensor._requires_grad = requires_grad

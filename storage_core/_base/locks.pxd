@@ -7,7 +7,6 @@ cdef extern from "pythread.h":
 
 @cython.final
 cdef class Lock:
-    cdef object __weakref__
     cdef Py_ssize_t depth
     cdef unsigned long owner
 

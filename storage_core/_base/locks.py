@@ -1,6 +1,7 @@
-"""The core's locks: reentrant, held only briefly, and unlocked in a forked child.
+"""The core's one lock, which is held only briefly and is unlocked in a forked child.
 
-They are reentrant because a finalizer or a signal handler may call us while its thread holds one.
+It is reentrant because a finalizer or a signal handler may call us while its thread holds it. Being
+the only one, it cannot then be taken in the wrong order. Longer exclusion is a guard's job.
 """
 
 from __future__ import annotations
@@ -8,12 +9,9 @@ from __future__ import annotations
 import threading
 import time
 from typing import Any
-from weakref import WeakSet
 
 from storage_core._base import cython
 from storage_core._base.fork import after_fork
-
-_locks: WeakSet[Any] = WeakSet()
 
 
 class Lock:
@@ -26,7 +24,7 @@ class Lock:
     inside the `try`, so that Ctrl-C cannot land between the two.
     """
 
-    __slots__ = ("__weakref__", "depth", "owner")
+    __slots__ = ("depth", "owner")
 
     def __init__(self) -> None:
         self.depth = self.owner = 0
@@ -48,17 +46,18 @@ class Lock:
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         self.release()
 
+    def _is_owned(self) -> bool:
+        return bool(self.depth and self.owner == _thread_id())  # type: ignore[name-defined]  # noqa: F821
+
     def _at_fork_reinit(self) -> None:
         self.depth = 0
 
 
-def new_lock() -> Lock:
-    lock: Any = Lock() if cython.compiled else threading.RLock()
-    _locks.add(lock)
-    return lock  # type: ignore[no-any-return]
+_chosen: Any = Lock() if cython.compiled else threading.RLock()
+lock: Lock = _chosen
+after_fork(lock._at_fork_reinit)  # What the standard library does with its own locks.
 
 
-@after_fork
-def _unlock_all() -> None:
-    for lock in list(_locks):
-        lock._at_fork_reinit()  # What the standard library does with its own locks.
+def may_wait() -> bool:
+    """Say whether this thread may wait for another. A finalizer under the lock may not."""
+    return not lock._is_owned()

@@ -16,7 +16,8 @@ from storage_core._base.layout import Axes
 from storage_core._base.sizes import ALIGNMENT, aligned
 from storage_core._checkpoint.formats.entries import Entry, is_packed
 from storage_core._checkpoint.sources.base import Source
-from storage_core._copy.staging import CHUNK_BYTES
+from storage_core._copy.staging import CHUNK_BYTES, chunk_bytes
+from storage_core._copy.streaming import can_receive_in_place
 from storage_core._device.context import DeviceContext
 from storage_core._memory.view import StridedView
 
@@ -26,13 +27,9 @@ Job: TypeAlias = tuple[Entry, StridedView]
 # One system call reads a chunk, and takes a limited number of buffers: a part and a gap for each.
 _MOST_PARTS = 256
 _MOST_RUNS = 2**14
-# A smaller tensor is faster to copy twice, in a chunk with others, than to read alone in place.
-_LEAST_IN_PLACE = 2**16
-# The same where it must first be mapped, which waits for the device.
-_LEAST_MAPPED = 2**20
-MAPPED = -1
 # The gguf package makes several temporary arrays, which are fastest if they fit the cache.
 _MOST_DECODED = 2**18
+_new = tuple.__new__  # Twice as fast as calling a NamedTuple.
 
 
 class Runs(NamedTuple):
@@ -49,18 +46,24 @@ class Runs(NamedTuple):
     strides: Axes
 
 
-Part: TypeAlias = tuple[Entry, int, int, StridedView, Runs | None]
-"""Of this tensor, from this byte on, this many packed bytes go to this view."""
+class Part(NamedTuple):
+    """Of this tensor, from byte `start` on, `nbytes` of packed elements go to `target`.
+
+    Attributes:
+        room: The staging memory that it needs. With none, it is read straight into its target.
+    """
+
+    entry: Entry
+    start: int
+    nbytes: int
+    target: StridedView
+    runs: Runs | None
+    room: int
 
 
 @dataclass(slots=True)
 class Chunk:
-    """Parts that follow each other in one source, for one device.
-
-    Attributes:
-        room: The staging memory that they need. With none, all go straight to their targets.
-            With `MAPPED`, the one part does so on a device.
-    """
+    """Parts that follow each other in one source, for one device, and their sums."""
 
     source: Source
     context: DeviceContext
@@ -69,15 +72,15 @@ class Chunk:
     nbytes: int = 0
 
 
-def plan(jobs: list[Job], *, joins: bool) -> list[list[Chunk]]:
+def plan(jobs: list[Job], *, joins: bool, is_new: bool) -> list[list[Chunk]]:
     """Return lists of chunks. Threads may share the lists, but each is to be read in order."""
     by_source: dict[Source, list[Job]] = {}
     for source, run in itertools.groupby(jobs, lambda job: job[0].source):
         by_source.setdefault(source, []).extend(run)
-    tasks = []
+    tasks, most_room = [], chunk_bytes()
     for source, its_jobs in by_source.items():
         its_jobs.sort(key=lambda job: job[0].start)
-        chunks = _join(source, _parts(its_jobs), joins)
+        chunks = _join(source, _parts(its_jobs, is_new, most_room), joins, most_room)
         tasks += [chunks] if source.is_sequential else [[chunk] for chunk in chunks]
     return tasks
 
@@ -93,22 +96,20 @@ def is_direct(entry: Entry, target: StridedView) -> bool:
     return is_plain and target.is_contiguous and target.allocation.context.is_host
 
 
-def _join(
-    source: Source, parts: Iterator[tuple[Part, DeviceContext, int]], joins: bool
-) -> list[Chunk]:
+def _join(source: Source, parts: Iterator[Part], joins: bool, most_room: int) -> list[Chunk]:
     chunks: list[Chunk] = []
     gap, members, last_context = small_gap(source), list[Part](), None
     end = total = needed = 0
-    for part, context, room in parts:
-        _, start, nbytes, _, runs = part
-        total, needed = total + nbytes, needed + room
-        is_alone = runs is not None or room == MAPPED or not joins
+    for part in parts:
+        _, start, nbytes, target, runs, room = part
+        total, needed, context = total + nbytes, needed + room, target.allocation.context
+        is_alone = runs is not None or not (room or context.is_host) or not joins
         if (
             is_alone
             or context is not last_context
             or not 0 <= start - end <= gap
             or total > CHUNK_BYTES
-            or needed > CHUNK_BYTES
+            or needed > most_room
             or len(members) == _MOST_PARTS
         ):
             members, total, needed = [], nbytes, room
@@ -119,39 +120,25 @@ def _join(
     return chunks
 
 
-def _parts(jobs: list[Job]) -> Iterator[tuple[Part, DeviceContext, int]]:
-    """Give the parts of the tensors, each with its device and the staging memory that it needs."""
+def _parts(jobs: list[Job], is_new: bool, most_room: int) -> Iterator[Part]:
     for entry, target in jobs:
-        _, start, nbytes, dtype, _, _, strides, fixes, _, _ = entry
-        context = target.allocation.context
-        is_plain = target.dtype is dtype and target.is_contiguous and not fixes
-        if not is_plain or not (strides is None or is_packed(entry)):
-            yield from _cut(entry, target, context)
-        elif context.is_host and nbytes <= CHUNK_BYTES:
-            yield (entry, start, nbytes, target, None), context, 0
+        is_plain = target.dtype is entry.dtype and target.is_contiguous and not entry.fixes
+        if not is_plain or not (entry.strides is None or is_packed(entry)):
+            yield from _cut(entry, target, most_room)
+        elif entry.nbytes <= CHUNK_BYTES and target.allocation.context.is_host:
+            yield _new(Part, (entry, entry.start, entry.nbytes, target, None, 0))
         else:
-            is_mapped = not context.is_host and _may_map(target)
-            for offset in range(0, nbytes, CHUNK_BYTES):
-                view = target.part(offset, CHUNK_BYTES, target.dtype)
-                room = 0 if context.is_host else MAPPED if is_mapped else aligned(view.nbytes)
-                yield (entry, start + offset, view.nbytes, view, None), context, room
+            in_place = can_receive_in_place(target, is_new)
+            step = CHUNK_BYTES if in_place else most_room
+            for offset in range(0, entry.nbytes, step):
+                view = target.part(offset, step, target.dtype)
+                room = 0 if in_place else aligned(view.nbytes)
+                yield Part(entry, entry.start + offset, view.nbytes, view, None, room)
 
 
-def _may_map(target: StridedView) -> bool:
-    allocation = target.allocation
-    context = allocation.context
-    if context.host_memory is not None:
-        return target.nbytes >= _LEAST_IN_PLACE
-    # Nothing else may use a mapped block, which is sure only of one that nobody holds yet.
-    is_new = not allocation.ref_count() and not allocation.block.external
-    return context.write_mapping is not None and is_new and target.nbytes >= _LEAST_MAPPED
-
-
-def _cut(
-    entry: Entry, target: StridedView, context: DeviceContext
-) -> Iterator[tuple[Part, DeviceContext, int]]:
+def _cut(entry: Entry, target: StridedView, most_room: int) -> Iterator[Part]:
     """Cut a tensor in the order of the file. A unit is an element, or a block of encoded ones."""
-    shape, steps = entry.shape, target.strides
+    shape, steps, context = entry.shape, target.strides, target.allocation.context
     strides = entry.strides or layout.c_strides(shape)
     inner: tuple[Axes, Axes] = (), ()
     if entry.encoding is None:
@@ -173,7 +160,8 @@ def _cut(
     )
     if entry.scaling is not None:  # It is decoded in the order of the file, and then put in order.
         ready *= 2
-    most = (CHUNK_BYTES - 3 * ALIGNMENT) // (unit + ready) // ALIGNMENT * ALIGNMENT
+    most = (most_room - 3 * ALIGNMENT) // (unit + ready)
+    most = most // ALIGNMENT * ALIGNMENT or most
     if entry.encoding is not None:
         most = min(most, _MOST_DECODED // elements)
     # Rows that a slice skips are not read. Between columns, it is faster to read through a gap.
@@ -193,10 +181,10 @@ def _cut(
             arrived = len(runs.offsets) * runs.nbytes
         room = aligned(arrived) + aligned(math.prod(lengths) * ready)
         if entry.scaling is None:
-            yield (entry, start, nbytes, view, runs), context, room
+            yield Part(entry, start, nbytes, view, runs, room)
         else:
             box = entry._replace(start=start, nbytes=nbytes, shape=lengths, strides=strides)
-            yield (box, start, nbytes, view, runs), context, room + ALIGNMENT
+            yield Part(box, start, nbytes, view, runs, room + ALIGNMENT)
 
 
 def _sorted_pair(shape: Axes, strides: Axes, others: Axes) -> tuple[Axes, int, Axes, int, Axes]:

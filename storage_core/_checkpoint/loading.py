@@ -85,9 +85,11 @@ class Load:
         try:
             jobs = self._allocate(fresh, entries, given.keys() | mapped.keys())
             self._report(0)
-            jobs += [(entries[name], view) for name, view in given.items() if name in entries]
-            torch_tensors.mark_written(self._into[name] for name in given)
-            read_all(jobs, self._report)
+            read_all(jobs, self._report, is_new=True)
+            if given:
+                torch_tensors.mark_written(self._into[name] for name in given)
+                jobs = [(entries[name], view) for name, view in given.items() if name in entries]
+                read_all(jobs, self._report)
             if self._done < self._total:  # What is mapped, or is on meta.
                 self._report(self._total - self._done)
             shards.require_unchanged(entries.keys() | self._applied if self._applied else entries)

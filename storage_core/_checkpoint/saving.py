@@ -14,13 +14,10 @@ from storage_core._checkpoint.sources.base import without_secrets
 from storage_core._checkpoint.sources.local import PathLike, as_path
 from storage_core._checkpoint.sources.urls import url_or_path
 from storage_core._checkpoint.text import is_text, printable, quoted
-from storage_core._copy import staging
-from storage_core._copy.operations import copy
-from storage_core._copy.routes import SOURCE_GUARDED
+from storage_core._copy import streaming
 from storage_core._interop.data import import_data, release_on_error
-from storage_core._memory import ordering
 from storage_core._memory.view import StridedView
-from storage_core._placement.access import Access
+from storage_core._placement.access import Access, guarded
 from storage_core.errors import InvalidArgumentError, StorageError, UnsupportedDTypeError
 
 _OTHER_SUFFIXES = {
@@ -60,7 +57,9 @@ def save(
     prefix = safetensors.encode(listing, metadata)
     with replacing(location) as file:
         file.write(prefix)
-        _write_all(file, tuple([views[name] for name in starts if views[name].nbytes]))
+        # One guard over all of them makes the file hold the values of one moment.
+        ordered = tuple([views[name] for name in starts if views[name].nbytes])
+        guarded(Access(reads=ordered, writes=()), _write_all, file, ordered, bring_back=False)
 
 
 def _destination(path: PathLike) -> Path:
@@ -109,31 +108,5 @@ def _lay_out(views: dict[str, StridedView]) -> dict[str, int]:
 
 
 def _write_all(file: BinaryIO, views: tuple[StridedView, ...]) -> None:
-    """Write the values of one moment: no thread can write to any view before the last is out."""
-    access = Access(views, ())
-    try:
-        # A copy to the host can read spilled bytes where they are.
-        access.begin(None, bring_back=False)
-        for view in views:
-            _write(file, view)
-        access.end()
-    except BaseException:
-        access.end()
-        raise
-
-
-def _write(file: BinaryIO, view: StridedView) -> None:
-    context = view.allocation.context
-    for piece in view.pieces(staging.CHUNK_BYTES):
-        if context.is_host and piece.is_contiguous:
-            _write_host_memory(file, piece)
-            continue
-        with staging.pinned_scratch(context, piece.nbytes) as scratch:
-            packed = scratch.part(0, piece.nbytes, piece.dtype)
-            copy(packed, piece, SOURCE_GUARDED)
-            _write_host_memory(file, packed)
-
-
-def _write_host_memory(file: BinaryIO, view: StridedView) -> None:
-    ordering.wait_for(None, view, False, False)
-    file.write(view.memory())
+    for view in views:
+        streaming.send(view, file.write)

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from contextvars import ContextVar, copy_context
+from functools import partial
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -88,7 +89,9 @@ def share(
     try:
         with suppress(RuntimeError):  # With no more threads to be had, fewer do the work.
             for lock in locks:
-                thread = threading.Thread(target=assist, args=(lock,), name="storage-core-load")
+                # The context carries the caller's current streams.
+                run = partial(copy_context().run, assist, lock)
+                thread = threading.Thread(target=run, name="storage-core-load")
                 thread.start()
                 started.append(thread)
         copy_context().run(work_on_all, report_all)

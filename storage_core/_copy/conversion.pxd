@@ -2,7 +2,7 @@
 
 cimport cython
 from storage_core._base.dtypes cimport name_of
-from storage_core._placement.access cimport submit
+from storage_core._copy.transfers cimport submit
 from storage_core._memory.view cimport StridedView
 from storage_core._device.context cimport DeviceContext
 

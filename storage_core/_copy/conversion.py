@@ -10,11 +10,11 @@ import numpy as np
 
 from storage_core._base.dtypes import name_of
 from storage_core._base.sizes import aligned
-from storage_core._copy import routes, staging
+from storage_core._copy import routes, staging, transfers
+from storage_core._copy.transfers import submit
 from storage_core._device.context import DeviceContext
 from storage_core._memory.ordering import wait_for
 from storage_core._memory.view import StridedView
-from storage_core._placement.access import submit
 from storage_core.backend import Convert
 
 
@@ -93,7 +93,7 @@ def _convert_on_device(target: StridedView, source: StridedView) -> bool:
             return True
     if context.host_memory is None:
         return False
-    routes.prepare_for_host(target, source)
+    transfers.prepare_for_host(target, source)
     after = np.frombuffer(target.memory(), target.dtype)
     with np.errstate(all="ignore"):
         np.copyto(after, np.frombuffer(source.memory(), source.dtype), casting="unsafe")
@@ -108,7 +108,7 @@ def _convert_through_host(target: StridedView, source: StridedView) -> None:
         before = source if origin.is_host else buffer.part(0, source.nbytes, source.dtype)
         after = target if to.is_host else buffer.part(padded, target.nbytes, target.dtype)
         if before is not source:
-            routes.download(before, source, wait=True)
+            transfers.download(before, source, wait=True)
         _convert_on_device(after, before)
         if after is not target:
-            routes.upload(target, after, wait=False)
+            transfers.upload(target, after, wait=False)

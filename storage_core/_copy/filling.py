@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from storage_core._copy import routes, staging
+from storage_core._copy import staging, transfers
 from storage_core._copy.strided import copy_strided
+from storage_core._copy.transfers import submit
 from storage_core._memory.view import StridedView
-from storage_core._placement.access import submit
 
 _SEED_BYTES = 64 * 1024
 
@@ -33,13 +33,13 @@ def _double(target: StridedView, pattern: bytes) -> None:
     context, done = target.allocation.context, min(target.nbytes, _SEED_BYTES)
     seed = pattern * (done // len(pattern))
     if context.host_memory is not None:
-        routes.prepare_for_host(target, None)
+        transfers.prepare_for_host(target, None)
         target.memory()[:done] = seed
     else:
         with staging.host_buffer(context, done) as buffer:
             buffer.memory()[:] = seed
-            routes.upload(target.part(0, done), buffer, wait=False)
+            transfers.upload(target.part(0, done), buffer, wait=False)
     while done < target.nbytes:
         rest = target.part(done, done)
-        routes.copy_disjoint(rest, target.part(0, rest.nbytes))
+        transfers.copy_disjoint(rest, target.part(0, rest.nbytes))
         done += rest.nbytes

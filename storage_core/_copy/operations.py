@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
 
 from storage_core._base.dtypes import DType, check_conversion
-from storage_core._copy import routes
+from storage_core._copy import routes, transfers
 from storage_core._copy.conversion import convert
 from storage_core._copy.filling import repeat
 from storage_core._copy.strided import copy_strided
+from storage_core._copy.transfers import submit, watchers
 from storage_core._device.context import DeviceContext
 from storage_core._memory.view import StridedView, packed_view
-from storage_core._placement.access import Access, submit
-from storage_core._placement.allocating import allocate, allocate_pinned
-
-watchers: list[Callable[[DeviceContext, DeviceContext, int, float], None]] = []
-"""Called after each copy with its source, its target, its bytes and its `perf_counter` start."""
+from storage_core._placement.access import Access
+from storage_core._placement.allocating import allocate
+from storage_core._placement.returning import use
+from storage_core._placement.spilling import backing_if_spilled, is_spilled
 
 
 def copy(target: StridedView, source: StridedView, flags: int = 0) -> None:
@@ -25,61 +24,63 @@ def copy(target: StridedView, source: StridedView, flags: int = 0) -> None:
     The two have as many elements, and the same shape unless one is contiguous. If they overlap,
     all of the source is read first. `flags` are those of `routes`.
     """
-    target_context, source_context = target.allocation.context, source.allocation.context
-    if source_context.is_meta and not target_context.is_meta:
+    if source.allocation.context.is_meta and not target.allocation.context.is_meta:
         source.require_values()
-    began = time.perf_counter() if watchers else 0.0
-    access = Access(() if flags and flags & routes.SOURCE_GUARDED else (source,), (target,))
+    access = Access((source,), (target,))
     try:
-        if source.allocation.residency is None or target_context is source_context:
-            access.begin()
-        else:
-            source = _begin_leaving_source(access, target, source)
-            source_context = source.allocation.context
-        if target_context.is_meta or not target.nbytes:
-            if source_context.is_host and target_context.is_meta:
-                target_context.count_transfer(target.nbytes, 0)
-        elif not (target.is_contiguous and source.is_contiguous):
-            copy_strided(target, source, flags)
-        elif target.dtype is not source.dtype:
-            if target.distance_from(source) is None:
-                convert(target, source, flags)
-            else:
-                copy_strided(target, source, flags)  # It copies the source aside first.
-        elif target_context is source_context and target.distance_from(source) is None:
-            arguments = target.start, source.allocation.block.handle, source.start, target.nbytes
-            submit(
-                target_context, target, source, target.allocation.block.handle.copy_from, arguments
-            )
-        else:
-            routes.copy_bytes(target, source, flags)
-        if flags and flags & routes.FROM_STAGING:
+        access.begin(None, False)
+        if target.allocation.residency is None and source.allocation.residency is None:
+            copy_resident(target, source, flags)
+        elif target.nbytes:
+            _copy_wherever_it_is(access, target, source, flags)
+        if flags and flags & routes.OWN_BUFFER:
             access.release()  # The buffer's holder records one event after all of its copies.
         else:
             access.end()
     except BaseException:
         access.end()
         raise
-    if began and target.nbytes:
-        announce(source_context, target_context, target.nbytes, began)
 
 
-def _begin_leaving_source(access: Access, target: StridedView, source: StridedView) -> StridedView:
-    """Begin a copy to another device, for which a spilled source is read where it is."""
-    access.begin(None, bring_back=False)
-    if not target.nbytes or target.allocation.context.is_meta:
-        return source
-    if target.allocation.residency is not None:
-        target.allocation.residency.use(target.allocation, True)
-    readable: StridedView = source.allocation.residency.for_reading(source)
-    return readable
+def copy_resident(target: StridedView, source: StridedView, flags: int) -> None:
+    """Do the work of `copy`, for a caller that keeps both ends in their blocks."""
+    to, origin = target.allocation.context, source.allocation.context
+    began = time.perf_counter() if watchers else None
+    if to.is_meta or not target.nbytes:
+        if origin.is_host and to.is_meta:
+            transfers.count(to, target.nbytes, 0)
+    elif not (target.is_contiguous and source.is_contiguous):
+        copy_strided(target, source, flags)
+    elif target.dtype is not source.dtype:
+        if target.distance_from(source) is None:
+            convert(target, source, flags)
+        else:
+            copy_strided(target, source, flags)  # It copies the source aside first.
+    elif to is origin and target.distance_from(source) is None:
+        arguments = target.start, source.allocation.block.handle, source.start, target.nbytes
+        submit(to, target, source, target.allocation.block.handle.copy_from, arguments)
+    else:
+        routes.copy_bytes(target, source, flags)
+    if began is not None:
+        transfers.report(origin.device, to.device, target.nbytes, began)
 
 
-def announce(
-    source_context: DeviceContext, target_context: DeviceContext, nbytes: int, began: float
+def _copy_wherever_it_is(
+    access: Access, target: StridedView, source: StridedView, flags: int
 ) -> None:
-    for watcher in tuple(watchers):
-        watcher(source_context, target_context, nbytes, began)
+    is_within_device = target.allocation.context is source.allocation.context
+    access.bring_back((source,) if is_within_device or not is_spilled(source.allocation) else ())
+    copy_guarded(target, source, flags)
+
+
+def copy_guarded(target: StridedView, source: StridedView, flags: int) -> None:
+    """Do the work of `copy` for a caller that guards both ends. A spilled source stays away."""
+    backing = backing_if_spilled(source.allocation)
+    if backing is not None and backing.host_copy is not None:
+        copy(target, source.moved_to(backing.host_copy), flags)
+    else:
+        use(source.allocation, False)
+        copy_resident(target, source, flags)
 
 
 def duplicate(
@@ -95,10 +96,7 @@ def duplicate(
     if source.allocation.context.is_meta and not context.is_meta:
         source.require_values()  # Before an allocation could fail for another reason.
     count = source.nbytes // source.itemsize
-    if pinned_for is None:
-        allocation = allocate(context, count * dtype.itemsize)
-    else:
-        allocation = allocate_pinned(pinned_for, count * dtype.itemsize)
+    allocation = allocate(context, count * dtype.itemsize, pinned_for)
     try:
         target = packed_view(allocation, 0, count, dtype, source.lengths, False)
         copy(target, source, flags)

@@ -10,11 +10,12 @@ import numpy.typing as npt
 
 from storage_core._base import layout
 from storage_core._base.sizes import MIB
-from storage_core._copy import operations, routes, staging, strided_fallbacks
+from storage_core._copy import routes, staging, strided_fallbacks, transfers
 from storage_core._copy.strided import copy_strided
+from storage_core._copy.transfers import submit
 from storage_core._device.context import DeviceContext
 from storage_core._memory.view import StridedView, packed_view
-from storage_core._placement.access import Access, submit
+from storage_core._placement.access import Access, guarded
 
 Indices: TypeAlias = npt.NDArray[np.int64]
 
@@ -62,23 +63,21 @@ def copy_pages(target: Pages, source: Pages, flags: int = 0) -> None:
     nbytes = len(target.indices) and len(target.indices) * target.page_bytes
     began = time.perf_counter()
     access = Access((source.view,), (target.view,))
-    try:
-        access.begin()
-        if to.is_meta:
-            to.count_transfer(nbytes if origin.is_host else 0, 0)
-        elif nbytes and _may_overwrite(target, source):
-            with staging.scratch(origin, nbytes) as scratch:
-                aside = _packed(scratch, source)
-                _move(aside, source, flags)
-                _move(target, aside, flags)
-        elif nbytes:
-            _move(target, source, flags)
-        access.end()
-    except BaseException:
-        access.end()
-        raise
-    if nbytes:
-        operations.announce(origin, to, nbytes, began)
+    guarded(access, _copy_guarded, target, source, nbytes, flags, bring_back=True)
+    transfers.report(origin.device, to.device, nbytes, began)
+
+
+def _copy_guarded(target: Pages, source: Pages, nbytes: int, flags: int) -> None:
+    to, origin = target.view.allocation.context, source.view.allocation.context
+    if to.is_meta:
+        transfers.count(to, nbytes if origin.is_host else 0, 0)
+    elif nbytes and _may_overwrite(target, source):
+        with staging.scratch(origin, nbytes) as scratch:
+            aside = _packed(scratch, source)
+            _move(aside, source, flags)
+            _move(target, aside, flags)
+    elif nbytes:
+        _move(target, source, flags)
 
 
 def _may_overwrite(target: Pages, source: Pages) -> bool:
@@ -100,7 +99,9 @@ def _move(target: Pages, source: Pages, flags: int) -> None:
             _copy_each(target, source, flags)
         return
     packs = not source.is_one_run() and _has_batches(origin)
-    spreads = not target.is_one_run() and _has_batches(to)
+    # The host would have to wait for the pages before it could spread them.
+    is_queued = routes.can_leave_running(origin, target.view, flags)
+    spreads = not (target.is_one_run() or is_queued) and _has_batches(to)
     per_chunk = _CHUNK_BYTES // target.page_bytes
     if not (packs or spreads) or per_chunk < 2:
         _copy_each(target, source, flags)
@@ -163,7 +164,7 @@ def _batch(target: Pages, source: Pages) -> bool:
         if context.host_memory is None:
             _copy_each(there, here, 0)
         else:
-            routes.prepare_for_host(to, origin, is_partial=True)
+            transfers.prepare_for_host(to, origin, is_partial=True)
             strided_fallbacks.copy_pieces_with_numpy(to, offsets, origin, source_offsets, nbytes)
     return True
 

@@ -6,16 +6,22 @@ import ctypes
 
 from storage_core._copy import staging
 from storage_core._copy.staging import CHUNK_BYTES
+from storage_core._copy.transfers import (
+    FLUSH,
+    copy_disjoint,
+    download,
+    prepare_for_host,
+    submit,
+    upload,
+)
 from storage_core._device.context import DeviceContext
 from storage_core._memory.ordering import wait_for
 from storage_core._memory.view import StridedView
-from storage_core._placement.access import FLUSH, QUEUE, WAIT, submit
 
 # Flags that say how the host end of a copy is treated. With none, the copy is complete on return.
 NON_BLOCKING = 1  # It may still be running on return, where that is safe.
 STAGED = 2  # It passes through pinned memory.
-FROM_STAGING = 4  # The source is a staging buffer, so the upload is left running.
-SOURCE_GUARDED = 8  # The caller holds the source's guard, so the copy does not queue for another.
+OWN_BUFFER = 4  # It is memory of our own, so the copy is only queued, and its holder does the rest.
 
 
 def copy_bytes(target: StridedView, source: StridedView, flags: int = 0) -> None:
@@ -30,36 +36,9 @@ def copy_bytes(target: StridedView, source: StridedView, flags: int = 0) -> None
         _between_devices(target, source)
 
 
-def upload(target: StridedView, source: StridedView, *, wait: bool, flush: bool = True) -> None:
-    """Copy straight from memory that the host can address."""
-    context, write = target.allocation.context, target.allocation.block.handle.write
-    then = WAIT if wait else FLUSH if flush else QUEUE
-    submit(context, target, source, write, (target.start, source.memory()), then)
-    context.count_transfer(source.nbytes, 0)
-
-
-def download(target: StridedView, source: StridedView, *, wait: bool, flush: bool = True) -> None:
-    """Copy straight into memory that the host can address."""
-    context, read = source.allocation.context, source.allocation.block.handle.read
-    then = WAIT if wait else FLUSH if flush else QUEUE
-    submit(context, target, source, read, (source.start, target.memory()), then)
-    context.count_transfer(0, source.nbytes)
-
-
-def copy_disjoint(target: StridedView, source: StridedView) -> None:
-    """Copy between ranges of one device that do not overlap."""
-    allocation = target.allocation
-    arguments = target.start, source.allocation.block.handle, source.start, target.nbytes
-    submit(allocation.context, target, source, allocation.block.handle.copy_from, arguments)
-
-
-def prepare_for_host(
-    target: StridedView, source: StridedView | None, *, is_partial: bool = False
-) -> None:
-    """Wait until the host itself may write `target` and read `source`."""
-    wait_for(None, target, write=True, replace=target.is_contiguous and not is_partial)
-    if source is not None:
-        wait_for(None, source, write=False, replace=False)
+def can_leave_running(device: DeviceContext, target: StridedView, flags: int) -> bool:
+    """Say whether a download into `target` may still be running when the call returns."""
+    return bool(flags & NON_BLOCKING) and _is_pinned_for(device, target) and not _has_array(target)
 
 
 def _within_device(context: DeviceContext, target: StridedView, source: StridedView) -> None:
@@ -83,14 +62,14 @@ def _within_device(context: DeviceContext, target: StridedView, source: StridedV
 
 def _from_host(device: DeviceContext, target: StridedView, source: StridedView, flags: int) -> None:
     non_blocking = bool(flags & NON_BLOCKING) and device.streams is not None
-    if flags & FROM_STAGING:
+    if flags & OWN_BUFFER:
         upload(target, source, wait=False, flush=False)  # The buffer gets one event for them all.
     elif _is_pinned_for(device, source):
         if non_blocking and _has_array(source):
             _staged_upload(device, target, source, non_blocking)
         else:
             upload(target, source, wait=not non_blocking)
-            _finish_if_exported(source)
+            finish_if_exported(source)
     elif non_blocking or _wants_staging(device, source, flags):
         _staged_upload(device, target, source, non_blocking)
     else:
@@ -109,9 +88,11 @@ def _staged_upload(
 
 
 def _to_host(device: DeviceContext, target: StridedView, source: StridedView, flags: int) -> None:
-    if _is_pinned_for(device, target):
-        download(target, source, wait=_has_array(target) or not flags & NON_BLOCKING)
-        _finish_if_exported(target)
+    if flags & OWN_BUFFER:
+        download(target, source, wait=False, flush=False)
+    elif _is_pinned_for(device, target):
+        download(target, source, wait=not can_leave_running(device, target, flags))
+        finish_if_exported(target)
     elif _wants_staging(device, target, flags):
         _staged_download(device, target, source)
     else:
@@ -148,7 +129,7 @@ def _between_devices(target: StridedView, source: StridedView) -> None:
     elif to.host_memory is not None:
         download(target, source, wait=True)
     else:
-        stager = origin if to.pinned_pool is None else to
+        stager = origin if to.pinning is None else to
         for offset in range(0, source.nbytes, CHUNK_BYTES):
             part = source.part(offset, CHUNK_BYTES)
             with staging.host_buffer(stager, part.nbytes) as buffer:
@@ -171,11 +152,10 @@ def _wants_staging(device: DeviceContext, view: StridedView, flags: int) -> bool
 def _has_array(view: StridedView) -> bool:
     """Say whether a user's array can reach these pinned bytes, unseen by guards and streams."""
     arrays = view.allocation.block.arrays
-    ranges = list(arrays.values()) if arrays else []
-    return any(low < view.high and view.low < high for low, high in ranges)
+    return arrays is not None and arrays.overlap(view.low, view.high)
 
 
-def _finish_if_exported(view: StridedView) -> None:
+def finish_if_exported(view: StridedView) -> None:
     """Wait for a copy on pinned memory if another thread made an array of it as the copy started.
 
     An array is registered before it waits for the notes, and this looks after the copy has left

@@ -6,20 +6,21 @@ overlaps with that copy. A thread holds one at a time, so threads cannot deadloc
 
 from __future__ import annotations
 
-import threading
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from storage_core._base import fork
-from storage_core._base.locks import new_lock
+from storage_core._base.locks import lock
 from storage_core._base.sizes import MIB
 from storage_core._device.context import DeviceContext
 from storage_core._device.streams import StreamEvent
 from storage_core._memory.allocation import Allocation
+from storage_core._memory.guards import GuardSet, claim_to, holding, new_turn
 from storage_core._memory.view import BYTE, StridedView, flat_view
-from storage_core._placement.allocating import allocate_pinned, allocate_scratch, announce
-from storage_core._placement.devices import STAGING_BYTES
+from storage_core._placement.allocating import allocate_scratch
+from storage_core._placement.devices import STAGING_BYTES, host_context
+from storage_core._placement.tiers import tiers
 from storage_core.errors import OutOfMemoryError
 
 CHUNK_BYTES = 8 * MIB
@@ -27,14 +28,15 @@ CHUNK_BYTES = 8 * MIB
 MOST_CHUNKS = STAGING_BYTES // CHUNK_BYTES
 
 _SMALLEST_BYTES = 4096
+_SMALLEST_CHUNK = 8192  # This holds the largest block of an encoding, and two decoded copies.
 
 
 class _Use:
-    """One use of a staging buffer: first by a thread, which holds the lock, and then by copies."""
+    """One use of a staging buffer: first by a thread, which holds its turn, and then by copies."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, context: DeviceContext, size: int) -> None:
         self.size = size
-        self.lock = threading.RLock()
+        self.turn = new_turn(context)
         self.events: list[StreamEvent] | None = None
 
     def is_known_done(self) -> bool:
@@ -60,13 +62,18 @@ class _Budget:
 
 
 _budgets: dict[DeviceContext, _Budget] = {}
-_lock = new_lock()
 
 
 @fork.after_fork
 def _forget_the_parents_transfers() -> None:
     fork.keep_forever(_budgets.copy())
     _budgets.clear()
+
+
+def chunk_bytes() -> int:
+    """Return the size of the largest staging buffer, which shrinks to fit a small host limit."""
+    share = tiers[host_context()].limit // (2 * MOST_CHUNKS)
+    return min(CHUNK_BYTES, max(buffer_size(share // 2 + 1), _SMALLEST_CHUNK))
 
 
 def buffer_size(nbytes: int) -> int:
@@ -79,16 +86,16 @@ def host_buffer(context: DeviceContext, nbytes: int) -> Iterator[StridedView]:
     """Give up to `CHUNK_BYTES` of idle host memory, pinned if the device can pin."""
     context.require_usable()
     nbytes = min(nbytes, CHUNK_BYTES)
-    use = _Use(buffer_size(nbytes))
-    with use.lock:
-        with _lock:
+    use = _Use(context, buffer_size(nbytes))
+    guards = GuardSet((), (use.turn,))
+    try:
+        guards.acquire(None)
+        with lock:
             older = _budgets.setdefault(context, _Budget()).add(use)
         for other in older:
-            with other.lock:
-                events = other.events or []
-            for event in events:
+            for event in holding(claim_to(other.turn), getattr, other, "events") or ():
                 event.synchronize()
-        with Scratch(allocate_pinned(context, use.size), nbytes) as view:
+        with pinned_scratch(context, nbytes) as view:
             try:
                 yield view
             finally:
@@ -96,19 +103,21 @@ def host_buffer(context: DeviceContext, nbytes: int) -> Iterator[StridedView]:
             for event in use.events:
                 if not event.is_known_done():
                     event.recorded()
+        guards.release()
+    except BaseException:
+        guards.release()
+        raise
 
 
 def scratch(context: DeviceContext, nbytes: int) -> Scratch:
     """Give bytes on a device to a `with` block."""
-    allocation = allocate_scratch(context, nbytes)
-    announce(allocation)
-    return Scratch(allocation, nbytes)
+    return Scratch(allocate_scratch(context, nbytes), nbytes)
 
 
 def spare_scratch(context: DeviceContext, nbytes: int) -> Scratch | None:
     """Like `scratch`, for a caller that has a slower way: None if the device has no room."""
-    pool = context.pool
-    if pool.spill is None and pool.limit - pool.in_use() < nbytes:
+    tier = tiers[context]
+    if tier.back_up is None and tier.limit - tier.in_use() < nbytes:
         return None
     try:
         return scratch(context, nbytes)
@@ -118,7 +127,7 @@ def spare_scratch(context: DeviceContext, nbytes: int) -> Scratch | None:
 
 def pinned_scratch(context: DeviceContext, nbytes: int) -> Scratch:
     """Like `host_buffer`, but outside its bound: for a caller whose copy may need one itself."""
-    return Scratch(allocate_pinned(context, buffer_size(nbytes)), nbytes)
+    return Scratch(allocate_scratch(host_context(), buffer_size(nbytes), context), nbytes)
 
 
 class Scratch:

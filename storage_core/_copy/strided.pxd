@@ -2,7 +2,7 @@
 
 cimport cython
 from storage_core._base.layout cimport simplify_pair
-from storage_core._placement.access cimport submit
+from storage_core._copy.transfers cimport submit
 from storage_core._memory.view cimport StridedView, packed_view
 from storage_core._device.context cimport DeviceContext
 

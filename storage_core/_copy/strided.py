@@ -11,16 +11,18 @@ from contextlib import ExitStack
 from storage_core._base import layout
 from storage_core._base.dtypes import DType
 from storage_core._base.layout import simplify_pair
-from storage_core._copy import routes, staging, strided_fallbacks
+from storage_core._copy import routes, staging, strided_fallbacks, transfers
 from storage_core._copy.conversion import convert
+from storage_core._copy.transfers import submit
 from storage_core._device.context import DeviceContext
 from storage_core._memory.view import StridedView, packed_view
-from storage_core._placement.access import submit
 from storage_core._placement.devices import host_context
 
 _PIECE_BYTES = 2 * staging.CHUNK_BYTES
 # Pieces that the host packs are larger, since each piece of a transpose costs a read for each row.
 _FETCHED_PIECE_BYTES = 32 * staging.CHUNK_BYTES
+# Beyond this, a call for each run takes longer than waiting to spread them on the host.
+_MOST_QUEUED_RUNS = 2**14
 
 
 def copy_strided(target: StridedView, source: StridedView, flags: int) -> None:
@@ -73,7 +75,7 @@ def _copy_on_device(target: StridedView, source: StridedView) -> bool:
     context = target.allocation.context
     handle, source_handle = target.allocation.block.handle, source.allocation.block.handle
     if target.is_contiguous and source.is_contiguous:
-        routes.copy_disjoint(target, source)
+        transfers.copy_disjoint(target, source)
         return True
     if context.strided_copy is not None:
         both = (
@@ -147,7 +149,11 @@ def _pack(distinct: StridedView, source: StridedView, stack: ExitStack) -> Strid
 def _spread(target: StridedView, packed: StridedView, flags: int, stack: ExitStack) -> None:
     """Copy contiguous elements from anywhere to a strided target."""
     context = target.allocation.context
-    if packed.allocation.context is not context or packed.dtype is not target.dtype:
+    runs = target.size // (target.shape[-1] if target.strides[-1] == 1 else 1)
+    is_queued = context.is_host and runs <= _MOST_QUEUED_RUNS
+    is_queued = is_queued and routes.can_leave_running(packed.allocation.context, target, flags)
+    is_there = packed.allocation.context is context or is_queued
+    if not is_there or packed.dtype is not target.dtype:
         arrived = _device_scratch(context, target, target.dtype, stack)
         if arrived is None:
             arrived = _host_scratch(target, target.dtype, stack)

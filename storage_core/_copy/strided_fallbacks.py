@@ -10,9 +10,9 @@ from numpy.lib.stride_tricks import as_strided
 
 from storage_core._base import layout
 from storage_core._base.dtypes import DType, NDArray
-from storage_core._copy import routes, staging
+from storage_core._copy import routes, staging, transfers
+from storage_core._copy.transfers import FLUSH, WAIT, submit
 from storage_core._memory.view import StridedView, strided_view
-from storage_core._placement.access import WAIT, submit
 from storage_core._placement.devices import host_context
 
 _LARGEST_READ = 2 * staging.CHUNK_BYTES
@@ -22,7 +22,7 @@ _SMALL_GAP = 256
 
 def copy_with_numpy(target: StridedView, source: StridedView) -> None:
     """Copy between views of one shape and dtype in memory that the host can address."""
-    routes.prepare_for_host(target, source)
+    transfers.prepare_for_host(target, source)
     target.unowned_array(_bits(target))[...] = source.unowned_array(_bits(source))
 
 
@@ -50,7 +50,10 @@ def fetch(target: StridedView, source: StridedView) -> None:
 
 
 def copy_runs(target: StridedView, source: StridedView) -> None:
-    """Spread packed elements, from its device or the host, over a target: a call for each run."""
+    """Spread packed elements, over a target with a call for each run.
+
+    They are on its device or the host or, if the target is pinned, on the device that pinned it.
+    """
     shape, strides, itemsize = target.shape, target.strides, target.itemsize
     run = itemsize
     if strides[-1] == 1:
@@ -70,12 +73,20 @@ def copy_runs(target: StridedView, source: StridedView) -> None:
         for offset, done in runs():
             handle.write(offset, memory[done : done + run], stream)
 
-    context = target.allocation.context
-    if source.allocation.context is context:
+    def read(memory: memoryview, stream: object) -> None:
+        for offset, done in runs():
+            source_handle.read(source.start + done, memory[offset : offset + run], stream)
+
+    context, origin = target.allocation.context, source.allocation.context
+    if origin is context:
         submit(context, target, source, copy_from, ())
+    elif context.is_host:
+        submit(origin, target, source, read, (target.allocation.memory(),), FLUSH)
+        transfers.count(origin, 0, source.nbytes)
+        routes.finish_if_exported(target)
     else:
         submit(context, target, source, write, (source.memory(),), WAIT)
-        context.count_transfer(source.nbytes, 0)
+        transfers.count(context, source.nbytes, 0)
 
 
 def may_share_elements(first: StridedView, second: StridedView) -> bool:
@@ -100,7 +111,7 @@ def _fetch_into(result: NDArray, source: StridedView) -> None:
     is_dense = layout.widest_gap(source.shape, source.strides) * source.itemsize < _SMALL_GAP
     if nbytes <= _LARGEST_READ and (nbytes <= 2 * result.nbytes or is_dense):
         with staging.scratch(host_context(), nbytes) as scratch:
-            routes.download(scratch, source.extent(), wait=True)
+            transfers.download(scratch, source.extent(), wait=True)
             geometry = source.start - source.low, source.dtype, source.shape, source.strides
             arrived = strided_view(scratch.allocation, *geometry, False)
             result[...] = arrived.unowned_array(result.dtype)

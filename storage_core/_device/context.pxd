@@ -6,11 +6,12 @@ from storage_core._device.streams cimport StreamState
 @cython.final
 cdef class DeviceContext:
     cdef dict __dict__
-    cdef public object device, spiller, pool, pinned_pool, events_with_memory, entered
+    cdef public object device, events_with_memory
     cdef public object host_memory, adoption, fill, convert, convertible, strided_copy
-    cdef public dict allocations
     cdef public StreamState default_stream, all_streams
     cdef public bint is_host, is_meta, inherited, has_many_streams
 
     cpdef require_usable(self)
+
+    @cython.locals(stream=StreamState)
     cpdef StreamState current_stream(self)

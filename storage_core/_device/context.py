@@ -1,4 +1,4 @@
-"""DeviceContext: one device, with its backend, capabilities, streams and pools.
+"""DeviceContext: one device, with its backend, capabilities and streams.
 
 Every call to a driver goes through its context, so every failure becomes a typed error.
 """
@@ -7,9 +7,9 @@ from __future__ import annotations
 
 import dataclasses
 import os
-import threading
 from collections import deque
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
@@ -17,7 +17,6 @@ from storage_core import backend as protocols
 from storage_core._base.device import Device
 from storage_core._base.dtypes import DEFAULT_CONVERTIBLE
 from storage_core._base.fork import inherited_error
-from storage_core._base.locks import new_lock
 from storage_core._device import protocol
 from storage_core._device.plugins import Plugin
 from storage_core._device.streams import StreamEvent, StreamState
@@ -33,11 +32,8 @@ from storage_core.errors import (
 T = TypeVar("T")
 
 
-class _Entered(threading.local):
-    """The streams whose `with` blocks this thread is in, innermost last."""
-
-    def __init__(self) -> None:
-        self.streams: list[StreamState] = []
+entered: ContextVar[tuple[StreamState, ...]] = ContextVar("entered", default=())
+"""The streams whose `with` blocks this thread or task is in, innermost first."""
 
 
 class DeviceContext:
@@ -53,10 +49,6 @@ class DeviceContext:
         has_many_streams: Whether a second stream was ever made. Until then all work is in order
             by itself, and no event is recorded for it.
         events_with_memory: The events that keep external memory alive, oldest first.
-        pool: The cache of device blocks, and `pinned_pool` that of the host blocks which this
-            device has pinned, if it can. The memory layer sets both.
-        allocations: Weak references to those that could be spilled. None on cpu and meta.
-        spiller: What spills them, once there has been any need.
         make_room: Empties the caches that could hold what this device is short of.
     """
 
@@ -74,15 +66,9 @@ class DeviceContext:
         self.default_stream: StreamState | None = None
         self.all_streams: StreamState | None = None
         self.events_with_memory: deque[StreamEvent] = deque()
-        self.entered = _Entered()
-        self.pool: Any = None
-        self.pinned_pool: Any = None
         self.make_room: Callable[[], None] = lambda: None
-        self.allocations: dict[Any, None] | None = None if self.is_host or self.is_meta else {}
-        self.spiller: Any = None
         self.uploaded = self.downloaded = 0
         self._wrapped: WeakValueDictionary[int, StreamState] = WeakValueDictionary()
-        self._counter_lock = new_lock()
         self._handle_checked = False
 
     def open(self) -> None:
@@ -92,7 +78,7 @@ class DeviceContext:
         found = protocol.capabilities_of(self.backend, self.device, self.plugin)
         self.streams: protocols.Streams | None = found[protocols.Streams]
         self.host_memory: protocols.HostMemory | None = found[protocols.HostMemory]
-        self.pinning: protocols.Pinning | None = found[protocols.Pinning]
+        self.pinning: protocols.Pinning | None = None if self.is_host else found[protocols.Pinning]
         self.adoption: protocols.Adoption | None = found[protocols.Adoption]
         self.peer: protocols.PeerCopy | None = found[protocols.PeerCopy]
         self.dlpack: protocols.DLPack | None = found[protocols.DLPack]
@@ -125,11 +111,6 @@ class DeviceContext:
                 raise
             self._handle_checked = True
         return handle
-
-    def count_transfer(self, uploaded: int, downloaded: int) -> None:
-        with self._counter_lock:
-            self.uploaded += uploaded
-            self.downloaded += downloaded
 
     # Calls to the driver
 
@@ -187,13 +168,13 @@ class DeviceContext:
     # Streams
 
     def current_stream(self) -> StreamState | None:
-        """Return where this thread's work goes: None on a device without streams."""
+        """Return where the work of this thread or task goes: None on a device without streams."""
         if self.inherited:
             raise inherited_error(self.device)
         if self.has_many_streams:
-            entered: list[StreamState] = self.entered.streams
-            if entered:
-                return entered[-1]
+            for stream in entered.get():
+                if stream.owner is self:
+                    return stream
         return self.default_stream
 
     def add_stream(self, handle: protocols.Stream) -> StreamState:

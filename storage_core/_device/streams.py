@@ -16,13 +16,10 @@ from contextlib import suppress
 from typing import Any, Protocol, TypeVar
 
 from storage_core._base import fork
-from storage_core._base.locks import new_lock
+from storage_core._base.locks import lock
 from storage_core.errors import BackendError, OutOfMemoryError
 
 T = TypeVar("T")
-
-lock = new_lock()
-"""Makes it one step to close an event, or to assign work to the open one."""
 
 _OPEN = sys.maxsize
 _numbers = itertools.count(1)

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 from storage_core._base.sizes import as_integer
-from storage_core._copy.spilling import residency_of
 from storage_core._device.context import DeviceContext
 from storage_core._device.registry import contexts_of
 from storage_core._device.streams import StreamState
@@ -14,6 +13,8 @@ from storage_core._interop import capsules, export_index
 from storage_core._memory import ordering
 from storage_core._memory.view import StridedView
 from storage_core._placement.devices import get_context, host_context, open_contexts
+from storage_core._placement.returning import use
+from storage_core._placement.spilling import is_spilled, track
 from storage_core.backend import CurrentDevice, HostWait, StreamObjects
 from storage_core.errors import CopyRequiredError, DeviceUnavailableError
 
@@ -110,12 +111,11 @@ def export_address(
             "Copy it with cpu(), or use native()."
         )
     context.require_usable()
-    if not (allocation.block.external or allocation.finalizer is None):
-        residency = residency_of(allocation)
-        with residency.lock:
-            was_spilled = residency.is_spilled
-            residency.use(allocation, not view.readonly)
-            residency.is_fixed |= for_good
+    if allocation.finalizer is not None:
+        if for_good:
+            track(allocation).is_fixed = True
+        was_spilled = is_spilled(allocation)
+        use(allocation, not view.readonly)
         if was_spilled and consumer is None:  # The consumer cannot know of the upload just queued.
             ordering.wait_for(None, view, write=False, replace=False)
     if not allocation.block.size:

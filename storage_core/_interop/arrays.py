@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from pickle import PickleBuffer
 from typing import Any
 
@@ -13,6 +12,7 @@ from storage_core._interop import export_index
 from storage_core._interop.export_index import ExportBase
 from storage_core._memory.ordering import wait_for
 from storage_core._memory.view import StridedView
+from storage_core._placement.returning import use
 
 _ndarray = np.ndarray
 
@@ -32,16 +32,19 @@ def to_array(view: StridedView) -> NDArray:
     allocation = view.allocation
     if not allocation.context.is_host:
         view.require_host()
+    tokens = allocation.token(), allocation.export_token()
+    if allocation.residency is not None:
+        use(allocation, not view.readonly)
     block, memory = allocation.block, allocation.memory()
     strides = None if view.is_contiguous else [step * view.itemsize for step in view.strides]
     # Given the memoryview itself, NumPy could skip `base` and refer to an array beneath it.
     buffer: Any = PickleBuffer(memory.toreadonly() if view.readonly else memory)
     base = ExportBase(view.shape, view.dtype, buffer, view.start if view.nbytes else 0, strides)
     base.allocation = allocation
-    base.tokens = allocation.counter, allocation.export_token()
+    base.tokens = tokens
     if block.pinned_for is not None and block.arrays is not None:
         block.pinned_for.require_usable()  # A forked child may not have these pages.
-        block.arrays[weakref.ref(base, block.arrays.pop)] = view.low, view.high
+        block.arrays.add(base, view.low, view.high)
         if block.pinned_for.dlpack is not None:
             block.exported = True  # torch may start an upload from it, and let go of the array.
     if block.pending is not None:

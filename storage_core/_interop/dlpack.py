@@ -111,7 +111,7 @@ def _capsule(
             # NumPy's own capsule says all that ours would.
             return array.__dlpack__(max_version=capsules.VERSION if versioned else None)
     else:
-        owner = allocation, allocation.counter, allocation.export_token()
+        owner = allocation, allocation.token(), allocation.export_token()
         address = addresses.export_address(view, consumer)
     contents = capsules.Contents(
         address + view.start if view.size else 0,

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from storage_core._base.locks import new_lock
+from storage_core._base.locks import lock
 from storage_core._device.context import DeviceContext
 from storage_core._memory.allocation import Allocation
 from storage_core._memory.view import StridedView
@@ -30,13 +30,13 @@ class ExportBase(np.ndarray[Any, Any]):
 
 class _Entry(NamedTuple):
     reference: weakref.ref[Allocation]
-    trips: int
+    spills: int
     readonly: bool
 
     def allocation(self) -> Allocation | None:
         """Return the allocation if it is still at this address."""
         allocation = self.reference()
-        return allocation if allocation is not None and allocation.trips() == self.trips else None
+        return allocation if allocation is not None and allocation.spills() == self.spills else None
 
 
 class _Index:
@@ -58,7 +58,7 @@ class _Index:
         if known is None:
             bisect.insort(self.starts, address)
         if known is None or known.allocation() is None:
-            self.entries[address] = _Entry(weakref.ref(allocation), allocation.trips(), readonly)
+            self.entries[address] = _Entry(weakref.ref(allocation), allocation.spills(), readonly)
 
     def find(self, address: int, nbytes: int) -> tuple[Allocation, int, bool] | None:
         for position in reversed(range(bisect.bisect_right(self.starts, address))):
@@ -72,7 +72,6 @@ class _Index:
 
 
 _indexes: dict[DeviceContext, _Index] = {}
-_lock = new_lock()
 
 
 def remember(view: StridedView, address: int) -> None:
@@ -81,7 +80,7 @@ def remember(view: StridedView, address: int) -> None:
     context, block = allocation.context, allocation.block
     if not (block.needs_index and block.size):
         return
-    with _lock:
+    with lock:
         if context not in _indexes:
             _indexes[context] = _Index()
         # Another import of the same external memory may be there first, and may end first.
@@ -106,7 +105,7 @@ def recall(
         allocation, start = root.allocation, root.allocation.address()
         if start <= address and address + nbytes <= start + allocation.block.size:
             return allocation, start, False
-    with _lock:
+    with lock:
         return _indexes[context].find(address, nbytes) if context in _indexes else None
 
 

@@ -7,9 +7,11 @@ import math
 import numpy as np
 
 from storage_core._base.dtypes import NDArray
+from storage_core._copy import transfers
 from storage_core._memory import ordering
 from storage_core._memory.view import StridedView
 from storage_core._placement.access import Access
+from storage_core._placement.spilling import backing_if_spilled
 
 # An event that is recorded only now needs a moment to finish, even on an idle stream.
 _NEW_EVENT_SECONDS = 0.02
@@ -23,10 +25,10 @@ def values_text(view: StridedView) -> str | None:
     try:
         view.require_values()
         access.begin(0, bring_back=False)
-        residency = view.allocation.residency
-        if residency is not None and residency.is_spilled:
-            view = view.moved_to(residency.host_copy.allocation)  # Raises if it was discarded.
-        return _format(view)
+        backing = backing_if_spilled(view.allocation)
+        if backing is None:
+            return _format(view)
+        return None if backing.host_copy is None else values_text(view.moved_to(backing.host_copy))
     except Exception:
         return None
     finally:
@@ -76,5 +78,5 @@ def _read(view: StridedView, offsets: NDArray) -> NDArray:
     finally:
         if handle is not None:
             context.call_once(handle.synchronize)
-    context.count_transfer(0, done)
+    transfers.count(context, 0, done)
     return values.view(view.dtype)

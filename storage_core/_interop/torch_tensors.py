@@ -7,10 +7,8 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from storage_core._base import layout
-from storage_core._base.locks import new_lock
+from storage_core._base.locks import lock
 from storage_core.errors import InvalidArgumentError, OutOfBoundsError
-
-_lock = new_lock()
 
 
 def is_tensor(data: object) -> bool:
@@ -43,7 +41,7 @@ class Hold:
             return  # It has no memory of its own.
         # torch never moves the host memory that it shares, and would not know it behind a window.
         if address and not (storage.device.type == "cpu" and storage.is_shared()):
-            with _lock:
+            with lock:
                 loan = getattr(storage, "_storage_core_loan", None)
                 if loan is None or (loan.address, loan.nbytes) != (address, storage.nbytes()):
                     loan = storage._storage_core_loan = _Loan(storage, address)
@@ -55,7 +53,7 @@ class Hold:
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         # At exit, a thread that was stopped may have the lock.
         if (loan := self._loan) is not None and not is_finalizing():
-            with _lock:
+            with lock:
                 loan.holds -= 1
                 if not loan.holds:
                     loan.swap(self._storage)

@@ -18,7 +18,7 @@ from multiprocessing.queues import Queue
 from typing import Any, NamedTuple
 
 from storage_core._base.fork import after_fork
-from storage_core._base.locks import new_lock
+from storage_core._base.locks import lock
 from storage_core._base.sizes import aligned
 from storage_core._ipc import arenas, range_locks
 from storage_core._memory.allocation import Allocation
@@ -79,7 +79,6 @@ class _Server:
                 self.offers.pop(secret, None)
 
 
-_lock = new_lock()
 _server: _Server | None = None
 
 
@@ -93,7 +92,7 @@ def offer(descriptor: int, allocations: list[Allocation]) -> Ticket:
     """Offer allocations of the arena with this descriptor. The list may grow until it is sent."""
     global _server
     secret = os.urandom(_SECRET_BYTES)
-    with _lock:
+    with lock:
         if _server is None:
             _server = _Server()
         _server.offers[secret] = _Loan(descriptor, allocations, threading.current_thread())

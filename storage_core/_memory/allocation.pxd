@@ -8,6 +8,7 @@ from storage_core._device.context cimport DeviceContext
 @cython.final
 cdef class _Finalizer:
     cdef public Block block
+    cdef public object residency
     cdef public list returned
 
 @cython.final
@@ -19,13 +20,15 @@ cdef class Allocation:
     cdef public tuple guards
     cdef readonly _Finalizer finalizer
 
+    cpdef token(self)
+
 cpdef hide_from_collector(value)
 
 @cython.locals(allocation=Allocation, block=Block)
 cpdef Allocation adopt(DeviceContext context, buffer, nbytes, owner)
 
 @cython.locals(allocation=Allocation, finalizer=_Finalizer)
-cpdef Allocation from_pool(DeviceContext context, Pool pool, nbytes)
+cpdef Allocation from_pool(DeviceContext context, Pool pool, Block block)
 
 @cython.locals(allocation=Allocation)
 cdef Allocation _allocation_of(DeviceContext context, Block block)

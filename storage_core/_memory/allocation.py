@@ -1,6 +1,7 @@
-"""Allocation: owns one block until the last view of it is dropped.
+"""Allocation: owns some bytes until the last view of them is dropped.
 
 Views, exports and running copies all refer to the allocation, and reach the block through it.
+The bytes are in its block, in its backing or in both, and only `_placement` changes which.
 """
 
 from __future__ import annotations
@@ -8,26 +9,20 @@ from __future__ import annotations
 import ctypes
 import sys
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from storage_core._base import cython
 from storage_core._base.dtypes import NDArray
-from storage_core._base.locks import new_lock
+from storage_core._base.locks import lock
 from storage_core._device.context import DeviceContext
 from storage_core._device.meta import MetaHandle
 from storage_core._memory.block import Block
 from storage_core._memory.pool import Pool
 
-residency_lock = new_lock()
-"""Held to give an allocation its `residency`, or to rely on its having none."""
-
-# To count references takes one, which without the GIL another thread would count too.
-_counting = new_lock()
 # Zero-length work never reaches a backend, so this one handle serves every device.
 _NO_MEMORY = MetaHandle(0)
-_RELEASED = Block(_NO_MEMORY, 0, None, False)
 _new_holder = np.empty((), object).copy
 
 
@@ -45,19 +40,62 @@ def hide_from_collector(value: object) -> NDArray:
     return holder
 
 
+def empty_block() -> Block:
+    return Block(_NO_MEMORY, 0, None, False)
+
+
+class Backing(Protocol):
+    """Where the bytes of an allocation are, other than in its block. They never change there."""
+
+    @property
+    def host_copy(self) -> Allocation | None:
+        """The allocation on the host that has them, if that is where they are."""
+
+    def read_into(self, target: Allocation, start: int, offset: int, nbytes: int) -> None:
+        """Copy `nbytes` from `offset` on to byte `start` of a resident target on any device."""
+
+
+class Residency:
+    """Where the bytes of one allocation are, and when they will probably be needed next.
+
+    Attributes:
+        counted: The size of its block in the statistics.
+        backing: The same bytes elsewhere. After a return it is kept until they are written.
+        away: While it has no block, what makes it count in `spilled_bytes`. Otherwise None.
+        is_blank: Whether it has never been written, so that its bytes need no keeping.
+        is_fixed: Whether its address was given out with no way to learn when that use ends.
+        uses: How often it was used. A move during which this changes is called off.
+        spills: How often it has left, so that a note of its old address is seen to be stale.
+        due: When its next use is expected, on the clock of its device's `EvictionQueue`.
+        ticket: Which entry of that queue is its own, or 0 if none is.
+    """
+
+    def __init__(self, pool: Pool, nbytes: int, counted: int, clock: int) -> None:
+        self.pool, self.nbytes, self.counted = pool, nbytes, counted
+        self.backing: Backing | None = None
+        self.away: object = None
+        self.is_blank = self.is_fixed = False
+        self.uses = self.spills = self.ticket = self.interval = 0
+        self.last_use = self.due = clock
+
+
 @cython.no_gc
 @cython.cclass
 class _Finalizer:
     """Returns a block to its pool when dropped. The collector must not see it."""
 
-    __slots__ = ("block", "returned")
+    __slots__ = ("block", "residency", "returned")
 
     block: Block | None
+    residency: Residency | None  # So that the collector does not see the backing either.
     returned: list[Block]
 
     def __del__(self) -> None:
-        if self.block is not None:
-            self.returned.append(self.block)
+        try:
+            if self.block is not None:
+                self.returned.append(self.block)
+        except AttributeError:  # Ctrl-C came before it was filled in.
+            pass
 
 
 @cython.no_gc
@@ -71,7 +109,7 @@ class Allocation:
         counter: Held by each Storage, Tensor and export and by nothing else, so that its
             reference count is their number.
         exports: Like `counter`, but held by exports alone. None until the first.
-        residency: What `_copy.spilling` knows of it, or None until that has had to look.
+        residency: None until it may have to move, so that until then its use costs nothing extra.
     """
 
     __slots__ = (
@@ -90,52 +128,46 @@ class Allocation:
     guards: tuple[Any, ...]
     counter: object
     exports: object
-    residency: Any
+    residency: Residency | None
     finalizer: _Finalizer | None
 
     def release(self) -> None:
         """Return the block now. The frames of a held exception would otherwise keep it."""
-        with residency_lock:
-            residency = self.residency
-            if residency is None:
-                self.return_block()
-                return
-        with residency.lock:  # Another thread may be spilling it.
-            self.return_block()
-            residency.host_copy, residency.is_spilled = None, False
+        nothing = empty_block()
+        with lock:
+            finalizer, residency = self.finalizer, self.residency
+            if residency is not None:
+                if self.guards:  # Another thread is moving it.
+                    return
+                residency.backing = residency.away = None
+            if finalizer is not None and finalizer.block is not None:
+                block, self.block, finalizer.block = finalizer.block, nothing, None
+                finalizer.returned.append(block)
 
-    def return_block(self) -> None:
-        finalizer = self.finalizer
-        if finalizer is not None and finalizer.block is not None:
-            finalizer.block = None
-            finalizer.returned.append(self.block)
-            self.block = _RELEASED
-
-    def take_block_of(self, other: Allocation) -> None:
-        """Take over the block of a new allocation, having returned its own."""
-        assert self.finalizer is not None
-        assert other.finalizer is not None
-        other.finalizer.block = None
-        self.block = self.finalizer.block = other.block
-
-    def trips(self) -> int:
+    def spills(self) -> int:
         """Count how often it has been spilled, each of which changed its address."""
-        return 0 if self.residency is None else int(self.residency.trips)
+        return 0 if self.residency is None else self.residency.spills
+
+    def token(self) -> object:
+        """Return what a Storage, a Tensor or an export must hold to count in `ref_count`."""
+        if self.block.lease is None:
+            return self.counter
+        return self.counter, self.block.require_lease()
 
     def export_token(self) -> object:
-        """Return what an export must hold, besides the allocation and its `counter`."""
+        """Return what an export must hold, besides the allocation and its `token`."""
         if self.exports is None:
-            with residency_lock:
+            with lock:
                 if self.exports is None:
                     self.exports = object()
         return self.exports
 
     def has_exports(self) -> bool:
-        with _counting:
+        with lock:  # Without the GIL, the reference that counting takes would be counted twice.
             return self.exports is not None and sys.getrefcount(self.exports) > _UNCOUNTED
 
     def ref_count(self) -> int:
-        with _counting:
+        with lock:
             return sys.getrefcount(self.counter) - _UNCOUNTED
 
     def memory(self) -> memoryview:
@@ -188,14 +220,14 @@ def adopt(context: DeviceContext, buffer: object, nbytes: int, owner: object) ->
 
 
 def without_memory(context: DeviceContext) -> Allocation:
-    return _allocation_of(context, Block(_NO_MEMORY, 0, None, False))
+    return _allocation_of(context, empty_block())
 
 
-def from_pool(context: DeviceContext, pool: Pool, nbytes: int) -> Allocation:
+def from_pool(context: DeviceContext, pool: Pool, block: Block) -> Allocation:
+    """Make the owner of a block that has been taken from `pool`."""
     finalizer = _Finalizer()
-    finalizer.block = None
     finalizer.returned = pool.returned
-    finalizer.block = block = pool.take(nbytes)
+    finalizer.block = block
     block.needs_index = True
     allocation = _allocation_of(context, block)
     allocation.finalizer = finalizer

@@ -9,8 +9,8 @@ cdef extern from *:
 
 @cython.final
 cdef class Block:
-    cdef public object handle, owner, address
-    cdef public dict arrays, pending
+    cdef public object handle, owner, address, arrays, lease
+    cdef public dict pending
     cdef public DeviceContext pinned_for
     cdef public StreamState stream
     cdef public Py_ssize_t size, requested, age

@@ -6,15 +6,47 @@ ordered after it.
 
 from __future__ import annotations
 
+from bisect import bisect_left, bisect_right, insort
 from typing import Any, TypeAlias
+from weakref import ref
 
 from storage_core._base import cython
+from storage_core._base.locks import lock
 from storage_core._device.context import DeviceContext
 from storage_core._device.streams import StreamEvent, StreamState
 from storage_core.backend import StorageHandle
+from storage_core.errors import BorrowError
 
 PendingAccess: TypeAlias = tuple[int, int, bool, StreamState]
 """Queued work: the start and end of its bytes, whether it writes them, and its stream."""
+
+
+class Ranges:
+    """The ranges of bytes that some objects can reach, each for as long as it lives."""
+
+    def __init__(self) -> None:
+        self._live: dict[ref[Any], tuple[int, int]] = {}
+        self._dead: list[ref[Any]] = []
+        self._starts: list[int] = []
+        self._ends: list[int] = []
+
+    def add(self, holder: object, low: int, high: int) -> None:
+        with lock:
+            self._forget_the_dead()
+            insort(self._starts, low)
+            insort(self._ends, high)
+            self._live[ref(holder, self._dead.append)] = low, high
+
+    def overlap(self, low: int, high: int) -> bool:
+        with lock:
+            self._forget_the_dead()
+            return bisect_left(self._starts, high) > bisect_right(self._ends, low)
+
+    def _forget_the_dead(self) -> None:
+        while self._dead:
+            low, high = self._live.pop(self._dead.pop())
+            del self._ends[bisect_left(self._ends, high)]
+            del self._starts[bisect_left(self._starts, low)]
 
 
 @cython.no_gc
@@ -30,7 +62,8 @@ class Block:
         external: Whether someone else allocated it. If so, it is never pooled or freed.
         address: The host address, once known.
         pinned_for: The device that page-locked this host memory.
-        arrays: The bytes that each live array over pinned memory can reach, unseen by our guards.
+        arrays: What the live arrays over pinned memory can reach, unseen by our guards.
+        lease: What stands for the `owner` that `from_native` was given.
         exported: Whether another library has had this memory, and its kernels may still use it.
         pending: Each queued access, with the event that follows it. None if there is none.
         stream: The stream of all those accesses, or None if they are on several.
@@ -46,6 +79,7 @@ class Block:
         "exported",
         "external",
         "handle",
+        "lease",
         "needs_index",
         "owner",
         "pending",
@@ -66,7 +100,8 @@ class Block:
         self.external = external
         self.address: int | None = None
         self.pinned_for: DeviceContext | None = None
-        self.arrays: dict[object, tuple[int, int]] | None = None
+        self.arrays: Ranges | None = None
+        self.lease: ref[Any] | None = None
         self.exported = False
         self.pending: dict[PendingAccess, StreamEvent] | None = None
         self.stream: StreamState | None = None
@@ -89,7 +124,14 @@ class Block:
         self.pending = self.stream = None
         return True
 
+    def require_lease(self) -> object:
+        """Return what keeps the owner of adopted memory alive, for as long as it is held."""
+        lease = None if self.lease is None else self.lease()
+        if lease is None:
+            raise BorrowError("The memory is gone: its owner was collected along with it.")
+        return lease
+
     def pin_for(self, context: DeviceContext) -> None:
         """Mark this as host memory that `context` has page-locked."""
         self.pinned_for = context
-        self.arrays = {}
+        self.arrays = Ranges()

@@ -7,13 +7,15 @@ from storage_core._memory.view cimport StridedView
 from storage_core._device.streams cimport StreamState
 
 cdef class GuardSet:
-    cdef public tuple reads, writes, views
-    cdef public object thread, wakeup, yields_until
+    cdef public tuple reads, writes, views, leases
+    cdef public object thread, task, wakeup, since, yields_until
     cdef public StreamState stream
-    cdef public bint is_held, is_users
+    cdef public bint is_held, is_users, is_optional
 
-    @cython.locals(lock=Lock, view=StridedView)
+    @cython.locals(lock=Lock, view=StridedView, alone=tuple)
     cpdef acquire(self, timeout)
 
     @cython.locals(lock=Lock, view=StridedView, allocation=Allocation, guards=tuple)
     cpdef release(self)
+
+cpdef current_task()

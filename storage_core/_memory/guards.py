@@ -1,4 +1,4 @@
-"""Many readers or one writer for each byte, between the threads of this process.
+"""Many readers or one writer for each byte, between the threads and tasks of this process.
 
 An operation takes all its guards at once or none, so operations never deadlock among themselves.
 Only a user's `with` block can hold one guard while waiting for another, and the wait that would
@@ -11,23 +11,26 @@ import itertools
 import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
+from typing import TypeVar
 
 from storage_core._base import fork
-from storage_core._base.locks import new_lock
+from storage_core._base.locks import lock as _lock
+from storage_core._base.locks import may_wait
+from storage_core._device.context import DeviceContext
 from storage_core._device.streams import StreamState
-from storage_core._memory.allocation import Allocation
-from storage_core._memory.view import StridedView, ranges_overlap
+from storage_core._memory.allocation import Allocation, without_memory
+from storage_core._memory.view import BYTE, StridedView, flat_view, ranges_overlap
 from storage_core.errors import BorrowError
 
-# How long a reader lets a waiting writer go first. Without this, readers could starve the writer,
-# and without a bound, the order of the queue alone could cause a deadlock.
-_YIELD_SECONDS = 0.1
-# On Windows, Ctrl-C is noticed only between waits.
-_LONGEST_WAIT_SECONDS = 0.1 if sys.platform == "win32" else 3600
+T = TypeVar("T")
 
-_lock = new_lock()
+# A reader lets a waiting writer go first for this long, or for as long as that has waited already.
+# Without a bound, the order of the queue alone could cause a deadlock.
+_YIELD_SECONDS = 0.1
+
 _waiting: dict[int, GuardSet] = {}  # By thread.
 _numbers = itertools.count()
 # In a forked child, the threads that were numbered before the fork are gone, except one.
@@ -50,16 +53,23 @@ class GuardSet:
     Attributes:
         views: The views to read, followed by those to write.
         is_users: Whether a user's `with` block holds it, which may last for any time.
+        task: The asyncio task of that block, if it is in one.
+        is_optional: Whether its thread can do without it, and so gives way in a deadlock.
+        leases: What keeps the owners of adopted memory alive meanwhile.
         stream: Where the holder may queue work on those views at any moment, as in `native`.
         wakeup: While it waits, how it is told that its turn has come.
-        yields_until: While it waits, when it stops letting writers go first.
+        since: When it began to wait, and `yields_until` when it stops letting writers go first.
     """
 
     __slots__ = (
         "is_held",
+        "is_optional",
         "is_users",
+        "leases",
         "reads",
+        "since",
         "stream",
+        "task",
         "thread",
         "views",
         "wakeup",
@@ -68,20 +78,23 @@ class GuardSet:
     )
 
     thread: int
+    since: float
     yields_until: float
 
     def __init__(self, reads: tuple[StridedView, ...], writes: tuple[StridedView, ...]) -> None:
         self.reads = reads
         self.writes = writes
         self.views = reads + writes
-        self.is_held = self.is_users = False
+        self.is_held = self.is_users = self.is_optional = False
+        self.task: object = None
+        self.leases: tuple[object, ...] = ()
         self.stream: StreamState | None = None
         self.wakeup: SimpleQueue[None] | None = None
 
     def acquire(self, timeout: float | None) -> None:
         """Take the guards. Call `release` afterwards even if this raises."""
         self.thread = _this_thread.number
-        lock = _lock
+        lock, alone = _lock, (self,)
         try:
             lock.acquire()
             for view in self.views:
@@ -89,7 +102,6 @@ class GuardSet:
                     break
             else:
                 self.is_held = True
-                alone = (self,)
                 for view in self.views:
                     view.allocation.guards = alone
                 return
@@ -125,24 +137,32 @@ class GuardSet:
         deadline = (
             float("inf") if timeout is None else now + min(float(timeout), threading.TIMEOUT_MAX)
         )
-        self.yields_until = min(now + _YIELD_SECONDS, deadline)
+        self.since = self.yields_until = now
+        can_wait, task = may_wait(), current_task()
+        # Ctrl-C may be noticed only between waits, and so may a deadlock that this one should end.
+        is_watchful = self.is_optional or threading.get_ident() == threading.main_thread().ident
+        longest = _YIELD_SECONDS if is_watchful else 3600
         try:
             with _lock:
+                if can_wait and (writers := self._waiting_writers()):
+                    patience = max(_YIELD_SECONDS, now - min([other.since for other in writers]))
+                    self.yields_until = min(now + patience, deadline)
                 wakeup = self.wakeup = SimpleQueue()
                 for view in self.views:
                     if self not in view.allocation.guards:
                         view.allocation.guards += (self,)
             while True:
                 with _lock:
+                    self._refuse_if_held_here(task)
                     if self.is_held or self.may_go():
                         self.is_held = True
                         return
                     now = time.monotonic()
-                    self._refuse_if_hopeless(timeout if now >= deadline else None)
+                    self._refuse_if_hopeless(timeout if now >= deadline else None, can_wait)
                     _waiting[self.thread] = self
                 until = self.yields_until if now < self.yields_until else deadline
                 with suppress(Empty):
-                    wakeup.get(timeout=min(max(until - now, 0), _LONGEST_WAIT_SECONDS))
+                    wakeup.get(timeout=min(max(until - now, 0), longest))
         finally:
             self.wakeup = None
             _waiting.pop(self.thread, None)
@@ -154,62 +174,111 @@ class GuardSet:
         """Say whether no guard excludes this one, and no waiting writer should go first."""
         if self._blockers():
             return False
-        if time.monotonic() >= self.yields_until:
-            return True
+        return time.monotonic() >= self.yields_until or not self._waiting_writers()
+
+    def _waiting_writers(self) -> list[GuardSet]:
+        """List those that came earlier, unless they are waiting for this very thread."""
+        found = []
         for view in self.reads:
             for other in view.allocation.guards:
                 if other is self:
-                    break  # The rest came later.
+                    break
                 is_waiting = other.wakeup is not None and not other.is_held and _is_alive(other)
-                # Do not yield to a writer that is waiting for this very thread.
                 if is_waiting and _touches(view, other.writes) and not self._holds_up(other):
-                    return False
-        return True
+                    found.append(other)
+        return found
 
     def _blockers(self) -> list[tuple[StridedView, bool, GuardSet]]:
-        """List each wanted view, whether it is to be written, and a holder that excludes it."""
+        return [conflict for conflict in self._conflicts() if conflict[2].thread != self.thread]
+
+    def _conflicts(self) -> list[tuple[StridedView, bool, GuardSet]]:
+        """List each wanted view, whether it is to be written, and a holder of its bytes."""
         found = []
         for position, view in enumerate(self.views):
             write = position >= len(self.reads)
             for other in view.allocation.guards:
-                if other is self or not other.is_held or not _is_alive(other):
-                    continue
-                if other.thread == self.thread:
-                    excluded = write and _only_reads(other, view)
-                else:
-                    excluded = _touches(view, other.views if write else other.writes)
-                if excluded:
+                is_rival = other is not self and other.is_held and _is_alive(other)
+                if is_rival and _touches(view, other.views if write else other.writes):
                     found.append((view, write, other))
         return found
 
-    def _refuse_if_hopeless(self, expired_timeout: float | None) -> None:
+    def _refuse_if_held_here(self, task: object) -> None:
+        """A thread passes its own guards, unless it would write what it or another task needs."""
+        for view, write, other in self._conflicts():
+            if other.thread != self.thread:
+                continue
+            if other.task is not None and other.task is not task:
+                raise _refusal(view, write, "another task holds them, and waiting would stop it.")
+            if write and _only_reads(other, view):
+                raise _refusal(view, write, "this thread holds a read guard there. Leave it first.")
+
+    def _refuse_if_hopeless(self, expired_timeout: float | None, can_wait: bool) -> None:
         for view, write, other in self._blockers():
-            if other.thread == self.thread:
-                reason = "this thread holds a read guard there. Leave it first."
-            elif other.thread in _waiting and self._holds_up(_waiting[other.thread]):
+            if other.thread in _waiting and self._holds_up(_waiting[other.thread]):
                 reason = (
                     "the thread that holds them is waiting for this one. "
                     "Take guards in the same order in every thread."
                 )
             elif expired_timeout is not None:
                 reason = f"another thread still holds them after {expired_timeout} s."
+            elif not can_wait:
+                reason = "another thread holds them, and this finalizer cannot wait just now."
             else:
                 continue
-            verb = "write" if write else "read"
-            raise BorrowError(f"Cannot {verb} bytes {view.low} to {view.high}: {reason}")
+            raise _refusal(view, write, reason)
 
     def _holds_up(self, waiter: GuardSet) -> bool:
         """Say whether `waiter` waits for this thread, directly or through other threads."""
         seen, frontier = {waiter.thread}, [waiter]
         while frontier:
             blocked = frontier.pop()
-            for _, _, holder in [] if blocked.is_held else blocked._blockers():
+            gives_way = blocked.is_optional and not self.is_optional
+            for _, _, holder in [] if blocked.is_held or gives_way else blocked._blockers():
                 if holder.thread == self.thread:
                     return True
                 if holder.thread not in seen and holder.thread in _waiting:
                     seen.add(holder.thread)
                     frontier.append(_waiting[holder.thread])
         return False
+
+
+def holding(guards: GuardSet, function: Callable[..., T], *arguments: object) -> T:
+    """Call `function` under the guards, which are released wherever Ctrl-C lands."""
+    try:
+        try:
+            guards.acquire(None)
+        except BorrowError:
+            if not guards.is_optional:
+                raise
+        result = function(*arguments)
+        guards.release()
+    except BaseException:
+        guards.release()
+        raise
+    return result
+
+
+def new_turn(context: DeviceContext) -> StridedView:
+    """Return a byte that is nowhere, whose guard threads take turns at."""
+    return flat_view(without_memory(context), 0, 1, BYTE, False)
+
+
+def claim_to(turn: StridedView) -> GuardSet:
+    """Return a guard on a turn. A thread that would deadlock for it goes on without."""
+    guards = GuardSet((), (turn,))
+    guards.is_optional = True
+    return guards
+
+
+def holders_of(allocation: Allocation) -> list[GuardSet]:
+    return [guards for guards in allocation.guards if guards.is_held and _is_alive(guards)]
+
+
+def current_task() -> object:
+    asyncio = sys.modules.get("asyncio.tasks")
+    if asyncio is None or not hasattr(asyncio, "all_tasks"):  # It may be half imported.
+        return None
+    return asyncio.events._get_running_loop() and asyncio.current_task()
 
 
 def _hand_over(allocation: Allocation) -> None:
@@ -222,6 +291,11 @@ def _hand_over(allocation: Allocation) -> None:
         if wakeup is not None and not waiter.is_held and waiter.may_go():
             wakeup.put(None)
             waiter.is_held = True
+
+
+def _refusal(view: StridedView, write: bool, reason: str) -> BorrowError:
+    verb = "write" if write else "read"
+    return BorrowError(f"Cannot {verb} bytes {view.low} to {view.high}: {reason}")
 
 
 def _touches(view: StridedView, others: tuple[StridedView, ...]) -> bool:

@@ -6,8 +6,8 @@ conflict with it, unless they are on its own stream, which runs in order anyway.
 
 from __future__ import annotations
 
+from storage_core._base.locks import lock as _lock
 from storage_core._device.streams import StreamEvent, StreamState
-from storage_core._device.streams import lock as _lock
 from storage_core._memory.block import Block, PendingAccess
 from storage_core._memory.guards import GuardSet
 from storage_core._memory.view import StridedView, ranges_overlap
@@ -72,6 +72,8 @@ def note(stream: StreamState, view: StridedView, write: bool, keep: bool) -> Non
             block.stream = None
         pending[view.low, view.high, write, stream] = event
         kept = event.keep(block) if keep and block.external else 0
+        if kept and block.lease is not None:
+            event.keep(block.lease())
     finally:
         try:
             lock.release()

@@ -10,16 +10,16 @@ cdef class Pool:
     cdef dict __dict__
     cdef public list returned
     cdef public Lock lock
-    cdef public Py_ssize_t allocated, cached, slack, peak, hits, misses, limit
+    cdef public Py_ssize_t allocated, cached, slack, peak, hits, misses
     cdef Py_ssize_t _pinned_floor, _floor, _total, _largest, _most_cached, _clock
     cdef DeviceContext _context
     cdef dict _buckets
 
-    @cython.locals(size=Py_ssize_t, block=Block)
-    cpdef Block take(self, nbytes)
+    cpdef Py_ssize_t size_for(self, nbytes) except -1
+    cpdef Py_ssize_t in_use(self) except? -1
 
     @cython.locals(block=Block, newest=Block)
-    cdef Block _try_to_take(self, Py_ssize_t nbytes, Py_ssize_t size)
+    cpdef Block reuse(self, Py_ssize_t nbytes, Py_ssize_t size, bint allow_slack)
 
     @cython.locals(mask=Py_ssize_t, padding=Py_ssize_t)
     cdef Py_ssize_t _size_class(self, Py_ssize_t nbytes) except -1
@@ -27,12 +27,10 @@ cdef class Pool:
     @cython.locals(block=Block, size=Py_ssize_t, returned=list)
     cdef _cache_returned(self)
 
-    @cython.locals(largest=Py_ssize_t)
-    cdef Block _search(self, Py_ssize_t size)
-
+    cdef Block _search(self, Py_ssize_t size, Py_ssize_t largest)
     cdef Py_ssize_t _slack_allowed(self, Py_ssize_t size) except? -1
 
-    @cython.locals(bound=Py_ssize_t, room=Py_ssize_t)
+    @cython.locals(bound=Py_ssize_t)
     cdef Py_ssize_t _excess(self) except? -1
 
 cdef bint _is_reusable_on(Block block, stream) except -1

@@ -1,26 +1,24 @@
-"""Size-class cache of freed blocks for one device, with its limit and its counts.
+"""Size-class cache of freed blocks for one device.
 
 A block is handed out again only when its work has finished, or is all on the taker's own stream.
-Nothing waits for the device, allocates or frees while it holds the pool's lock.
+Nothing waits for the device, allocates or frees while it holds the lock.
 """
 
 from __future__ import annotations
 
 import sys
-import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
 from itertools import islice
 from operator import attrgetter
 
-from storage_core._base.locks import new_lock
+from storage_core._base.locks import lock
 from storage_core._base.sizes import MIB, format_bytes
 from storage_core._device.context import DeviceContext
 from storage_core._device.streams import StreamState
 from storage_core._memory.block import Block
 from storage_core._memory.exported import ExportedBlocks
-from storage_core._memory.garbage import collect_garbage
 from storage_core.backend import DeviceInfo
 from storage_core.errors import OutOfMemoryError
 
@@ -36,8 +34,6 @@ _SMALL, _MEDIUM = MIB, 16 * MIB
 _MOST_SLACK = 64 * MIB
 # How long an allocation waits for a stream that makes no progress, before it lets the cache grow.
 _STALL_SECONDS = 1.0
-# How long it goes on making room that other threads then take.
-_CONTEST_SECONDS = 10.0
 
 
 class Pool:
@@ -48,8 +44,6 @@ class Pool:
             They count as allocated until the next call takes them in.
         allocated: The bytes of live blocks, each counted as its request rounded to a size class.
         slack: What the live blocks hold beyond that.
-        drop_spares: Drops live blocks that are kept only to save time.
-        spill: If set, moves about that many live bytes to the host, and says if it moved any.
     """
 
     def __init__(
@@ -66,12 +60,9 @@ class Pool:
         `users` lists the devices that can reach the memory, if others than `context` can.
         """
         self.returned: list[Block] = []
-        self.lock = new_lock()
+        self.lock = lock
         self.allocated = self.cached = self.slack = self.peak = self.hits = self.misses = 0
-        self.limit = UNLIMITED
-        self.drop_spares: Callable[[], None] = lambda: None
-        self.spill: Callable[[int], bool] | None = None
-        self._name = name
+        self.name = name
         self._context = context
         self._create = create
         self._pinned_floor = self._floor = pinned_floor
@@ -82,35 +73,27 @@ class Pool:
         self._buckets: dict[int, deque[Block]] = {}  # By size, each with its oldest block first.
         self._clock = 0  # Counts the returned blocks, and so gives each its age.
 
-    def take(self, nbytes: int) -> Block:
-        """Return a block of at least `nbytes`, from the cache if possible."""
+    def size_for(self, nbytes: int) -> int:
+        """Return the size of the block that a request gets."""
         if nbytes > self._largest:
             raise OutOfMemoryError(
-                f"{self._name} cannot allocate {format_bytes(nbytes)}: its largest allocation is "
+                f"{self.name} cannot allocate {format_bytes(nbytes)}: its largest allocation is "
                 f"{format_bytes(self._largest)}. Split the data."
             )
-        size = self._size_class(nbytes)
-        block = self._try_to_take(nbytes, size)
-        if block is None:
-            deadline = time.monotonic() + _CONTEST_SECONDS
-            while block is None and time.monotonic() < deadline:
-                block = self._try_to_take(nbytes, size)
-        return self._allocate(nbytes, size) if block is None else block
+        return self._size_class(nbytes)
 
-    def _try_to_take(self, nbytes: int, size: int) -> Block | None:
-        """Return a block, or None after making room for another try."""
+    def reuse(self, nbytes: int, size: int, allow_slack: bool) -> Block | None:
+        """Return a cached block for a request, if one suits it."""
         try:
             self.lock.acquire()
             self._cache_returned()
             bucket = self._buckets.get(size)
             newest = bucket[-1] if bucket else None
             block: Block | None
-            if size > self.limit - self.allocated:
-                block = None
-            elif newest is not None and newest.pending is None:
+            if newest is not None and newest.pending is None:
                 block = bucket.pop()  # type: ignore[union-attr]
             else:
-                block = self._search(size)
+                block = self._search(size, size + self._slack_allowed(size) * allow_slack)
             if block is not None:
                 block.requested, block.slack = nbytes, block.size - size
                 self.cached -= block.size
@@ -127,30 +110,42 @@ class Pool:
         # Trimming comes second, since it might free the very block that is wanted.
         if self.cached and self._excess() > 0:
             try:
-                self._free_idle(self._excess(), _MOST_POLLS)
+                self.free_idle(self._excess(), _MOST_POLLS)
             except BaseException:
                 if block is not None:
                     self.returned.append(block)
                 raise
-        if block is not None:
-            return block
-        if self._exported.wait_if_due(size, self._excess() > 0):
-            return None
-        moves, before = self._moves(), self.allocated
-        if size > self.limit - before and self._spill_for(size):
-            return None  # A spilled block may suit as it is, and then none is freed or allocated.
-        try:
-            return self._allocate(nbytes, size)
-        except OutOfMemoryError:
-            has_changed = before != self.allocated or moves != self._moves()
-            if self.spill is not None and has_changed:
-                return None  # Another thread was quicker, and what it took may be idle by now.
-            is_full = size <= self.limit - before
-            if (is_full and self._spill_for(size)) or self._allocated_after_collection() < before:
-                return None
-            raise
+        return block
 
-    def _moves(self) -> int:
+    def wait_to_reuse(self, size: int) -> bool:
+        """Wait where that is better than a new block, and say whether to try `reuse` again."""
+        if self._exported.wait_if_due(size, self._excess() > 0):
+            return True
+        if self._excess() > 0:
+            self._wait_for_backlog(size)
+        return False
+
+    def create(self, nbytes: int, size: int, fits: Callable[[], bool]) -> Block | None:
+        """Get a new block from the backend, if it `fits` beside all others at that moment."""
+        reserved = 0
+        try:
+            with self.lock:
+                if not fits():
+                    return None
+                self.allocated += size
+                reserved = size
+            block = self._create(size)
+        except BaseException:
+            with self.lock:
+                self.allocated -= reserved
+            raise
+        block.requested = nbytes
+        with self.lock:
+            self.peak = max(self.peak, self.allocated)
+            self.misses += 1
+        return block
+
+    def changes(self) -> int:
         """Count the blocks taken and returned, which shows a change that `allocated` may hide."""
         return self.hits + self.misses + self._clock
 
@@ -158,7 +153,7 @@ class Pool:
         """Take in the returned blocks, and free idle ones until the cache is within its bound."""
         with self.lock:
             self._cache_returned()
-        self._free_idle(self._excess(), UNLIMITED)
+        self.free_idle(self._excess())
 
     def empty(self) -> None:
         """Wait for the work on the cached blocks, and free them."""
@@ -170,7 +165,7 @@ class Pool:
         with self.lock:
             self._cache_returned()
             nbytes = min(nbytes, self.cached)
-        nbytes -= self._free_idle(nbytes, UNLIMITED)
+        nbytes -= self.free_idle(nbytes)
         while nbytes > 0:
             with self.lock:
                 oldest = self._oldest(_BATCH)
@@ -185,7 +180,7 @@ class Pool:
                 awaited += size
                 if awaited >= nbytes:
                     break
-            self._free_idle(awaited, UNLIMITED)
+            self.free_idle(awaited)
             nbytes -= awaited
 
     def in_use(self) -> int:
@@ -227,11 +222,10 @@ class Pool:
                 bucket = self._buckets[size] = deque()
             bucket.append(block)
 
-    def _search(self, size: int) -> Block | None:
+    def _search(self, size: int, largest: int) -> Block | None:
         """Remove and return the smallest cached block that suits a request."""
         # The host writes pinned memory, and no stream orders the host.
         stream = None if self._pinned_floor else self._context.current_stream()
-        largest = size + self._slack_allowed(size)
         while True:
             bucket = self._buckets.get(size)
             if bucket:
@@ -248,87 +242,18 @@ class Pool:
                 return None
 
     def _slack_allowed(self, size: int) -> int:
-        is_tight = self.limit != UNLIMITED or self.allocated > self._total // 2 - size
+        is_tight = self.allocated > self._total // 2 - size
         # A device of unknown size may be nearly full at any time.
         if is_tight or size > (_SMALL if self._total == UNLIMITED else _MEDIUM):
             return 0
         most = size // 2 if size <= _SMALL else size // 4
         return min(most, min(_MOST_SLACK, self._total // 256) - self.slack)
 
-    def _allocate(self, nbytes: int, size: int) -> Block:
-        """Get a new block from the backend."""
-        if self._excess() > 0:
-            self._wait_for_backlog(size)
-        self._reserve(size)
-        try:
-            try:
-                block = self._create(size)
-            except OutOfMemoryError:
-                self._context.make_room()
-                block = self._create(size)
-        except BaseException as error:
-            with self.lock:
-                self.allocated -= size
-            if isinstance(error, OutOfMemoryError):
-                reason = "the memory is full. Drop some storages or ask for less."
-                raise self._refusal(size, reason) from error.__cause__
-            raise
-        block.requested = nbytes
-        with self.lock:
-            self.peak = max(self.peak, self.allocated)
-            self.misses += 1
-        return block
-
-    def _spill_for(self, size: int) -> bool:
-        """Have live allocations moved to the host, if that is allowed and could make room."""
-        if self.spill is None or size > self.limit:
-            return False
-        over_limit = self.allocated + size - self.limit
-        return self.spill(over_limit if over_limit > 0 else size)
-
-    def _allocated_after_collection(self) -> int:
-        """Let go of what is only kept in case, and of blocks that only garbage holds."""
-        before = self.in_use()
-        self.drop_spares()
-        if self.in_use() < before:
-            return self.allocated
-        collect_garbage()
-        return self.in_use()
-
-    def _reserve(self, size: int) -> None:
-        """Count `size` as allocated, freeing cached blocks if the limit requires it."""
-        while True:
-            with self.lock:
-                self._cache_returned()
-                room = self.limit - self.allocated - self.cached
-                if size <= room:
-                    self.allocated += size
-                    return
-                if not self.cached:
-                    break
-            self.reclaim(min(size - room, UNLIMITED))
-        if self.limit == UNLIMITED:
-            raise self._refusal(size, "no address space is that large.")
-        raise self._refusal(
-            size,
-            f"the limit is {format_bytes(self.limit)}. "
-            "Drop some storages or raise the limit with set_limit().",
-        )
-
-    def _refusal(self, size: int, reason: str) -> OutOfMemoryError:
-        return OutOfMemoryError(
-            f"{self._name} cannot allocate {format_bytes(size)}: "
-            f"{format_bytes(self.allocated)} is in use and {reason}"
-        )
-
     def _excess(self) -> int:
         """Return how far the cache is beyond its bound."""
         bound = self.peak if self.peak < self._most_cached else self._most_cached
         if bound < self._floor:
             bound = self._floor
-        room = self.limit - self.allocated
-        if room < bound:
-            bound = room if room > 0 else 0
         return self.cached - bound
 
     def _wait_for_backlog(self, size: int) -> None:
@@ -338,7 +263,7 @@ class Pool:
                 oldest = self._oldest(1)
             if not oldest or not _finishes_soon(oldest[0]):
                 return
-            if not self._free_idle(self._excess(), _MOST_POLLS):
+            if not self.free_idle(self._excess(), _MOST_POLLS):
                 return
 
     def _heads(self, count: int, above: int = 0, up_to: int = UNLIMITED) -> list[Block]:
@@ -366,7 +291,7 @@ class Pool:
             first += small
         return list(dict.fromkeys(first + oldest))
 
-    def _free_idle(self, nbytes: int, most_polls: int) -> int:
+    def free_idle(self, nbytes: int, most_polls: int = UNLIMITED) -> int:
         """Free about `nbytes` of the oldest idle blocks, and return how much that came to."""
         freed, busy = 0, set[Block]()
         while freed < nbytes and len(busy) < most_polls:

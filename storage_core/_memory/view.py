@@ -92,7 +92,7 @@ class StridedView:
 
     def moved_to(self, allocation: Allocation) -> StridedView:
         """Return the same elements of a copy of the allocation."""
-        return strided_view(allocation, self.start, self.dtype, self.shape, self.strides, True)
+        return strided_view(allocation, self.start, self.dtype, self.shape, self.strides, False)
 
     def without_repeats(self) -> StridedView:
         """Shorten to one element each axis whose stride is zero."""
@@ -248,3 +248,15 @@ def ranges_overlap(first: StridedView, second: StridedView) -> bool:
     return first.allocation is second.allocation and max(first.low, second.low) < min(
         first.high, second.high
     )
+
+
+def whole_of(allocation: Allocation) -> StridedView:
+    """View the bytes that were asked for when the allocation was made."""
+    nbytes, residency = allocation.block.requested, allocation.residency
+    return flat_view(allocation, 0, nbytes if residency is None else residency.nbytes, BYTE, False)
+
+
+def covers_allocation(view: StridedView) -> bool:
+    """Say whether a view shows every byte of its allocation."""
+    spans_it = view.low == 0 and view.high == whole_of(view.allocation).nbytes
+    return spans_it and not layout.widest_gap(view.shape, view.strides)

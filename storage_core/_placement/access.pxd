@@ -1,7 +1,8 @@
 # The C types of access.py, for the compiled core.
 
 cimport cython
-from storage_core._memory.guards cimport GuardSet
+from storage_core._memory.block cimport Block
+from storage_core._memory.guards cimport GuardSet, current_task
 from storage_core._memory.ordering cimport hold_back_native_scopes, note, wait_for
 from storage_core._memory.view cimport StridedView
 from storage_core._device.context cimport DeviceContext
@@ -9,7 +10,7 @@ from storage_core._device.streams cimport StreamState
 
 @cython.final
 cdef class Access(GuardSet):
-    @cython.locals(view=StridedView, pinned_for=DeviceContext)
+    @cython.locals(view=StridedView, block=Block, is_tracked=bint)
     cpdef begin(self, timeout=*, bint bring_back=*)
 
     @cython.locals(view=StridedView)
@@ -18,11 +19,4 @@ cdef class Access(GuardSet):
     @cython.locals(view=StridedView, stream=StreamState, context=DeviceContext)
     cpdef end(self)
 
-@cython.locals(stream=StreamState)
-cpdef bint submit(
-    DeviceContext context, StridedView target, StridedView source, function, tuple arguments, int then=*,
-    bint is_partial=*
-) except -1
-
-cdef _note_step(DeviceContext context, StreamState stream, StridedView target, StridedView source)
 cdef _record_after_kernels(DeviceContext context, StreamState stream, tuple views)

@@ -1,8 +1,8 @@
-"""Access: the one way to use memory. It takes guards and stream order for many views at once.
+"""Access: the one way to use memory. It guards many views at once, and brings back spilled ones.
 
-An operation of ours calls `begin`, then `submit` for each call to a backend, then `end`. Code that
-touches the memory itself, such as a user's kernel, calls `begin_for_user` and `end`. Both follow
-one pattern, which releases the guards wherever Ctrl-C lands, even inside the first `end`:
+An operation of ours calls `begin`, then `transfers.submit` for each call to a backend, then `end`.
+Code that touches the memory itself, such as a user's kernel, calls `begin_for_user` and `end`. Both
+follow one pattern, which releases the guards wherever Ctrl-C lands, even inside the first `end`:
 
     access = Access(reads, writes)
     try:
@@ -17,21 +17,21 @@ one pattern, which releases the guards wherever Ctrl-C lands, even inside the fi
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TypeVar
 
 from storage_core._base.fork import inherited_error
 from storage_core._device.context import DeviceContext
 from storage_core._device.streams import StreamState
-from storage_core._memory.guards import GuardSet
+from storage_core._memory.guards import GuardSet, claim_to, current_task
 from storage_core._memory.ordering import hold_back_native_scopes, note, wait_for
 from storage_core._memory.view import StridedView
+from storage_core._placement.returning import use
+from storage_core._placement.spilling import is_spilled
+from storage_core._placement.tiers import tiers
+from storage_core.errors import BorrowError
 
 T = TypeVar("T")
-
-# What `submit` does once the work is queued.
-QUEUE = 0  # Nothing more.
-FLUSH = 1  # Records an event, so that the work starts and others can wait for just that much.
-WAIT = 2  # Waits until it has finished.
 
 
 class Access(GuardSet):
@@ -45,21 +45,55 @@ class Access(GuardSet):
         A view's block may be looked at only after this, since spilling replaces it.
         """
         self.acquire(timeout)
+        is_tracked = False
         for view in self.views:
-            pinned_for = view.allocation.block.pinned_for
-            if pinned_for is not None and pinned_for.inherited and view.nbytes:
-                raise inherited_error(f"Memory pinned for {pinned_for.device}")
-        for view in self.views if bring_back else ():
-            residency = view.allocation.residency
-            if residency is not None and view.nbytes:
-                if residency.is_spilled:
-                    view.allocation.context.spiller.bring_back_all(self, timeout)
+            block = view.allocation.block
+            if block.pinned_for is not None and block.pinned_for.inherited and view.nbytes:
+                raise inherited_error(f"Memory pinned for {block.pinned_for.device}")
+            if block.lease is not None:
+                self.leases += (block.require_lease(),)
+            if view.allocation.residency is not None:
+                is_tracked = True
+        if is_tracked and bring_back:
+            self.bring_back(self.reads, timeout)
+
+    def bring_back(self, reads: tuple[StridedView, ...], timeout: float | None = None) -> None:
+        """Make these reads and all the writes resident, and note their use.
+
+        Threads take turns at this, and give up their guards while they wait. Otherwise two could
+        each hold part of what they need, and leave no room for the rest.
+        """
+        away = [view for view in reads + self.writes if view.nbytes and is_spilled(view.allocation)]
+        if not away:
+            self._use(reads)
+            return
+        away[0].allocation.context.require_usable()
+        turn = claim_to(tiers[away[0].allocation.context].turn)
+        try:
+            while not _try_to_acquire(turn, 0):
+                self.release()
+                can_be_had = _try_to_acquire(turn, None)
+                if _try_to_acquire(self, 0):
                     break
-                residency.use(view.allocation, view in self.writes)
+                turn.release()  # Its holder waits for no guard, which might be held for any time.
+                self.acquire(timeout)
+                if not can_be_had:
+                    break
+            self._use(reads)
+            turn.release()
+        except BaseException:
+            turn.release()
+            raise
+
+    def _use(self, reads: tuple[StridedView, ...]) -> None:
+        for views, write in ((reads, False), (self.writes, True)):
+            for view in views:
+                if view.nbytes:
+                    use(view.allocation, write)
 
     def begin_for_user(self, stream: StreamState | None, timeout: float | None = None) -> None:
         """Also order the views for any use until `end`, on `stream` or with None by the host."""
-        self.is_users = True
+        self.is_users, self.task = True, current_task()
         self.begin(timeout, bring_back=True)
         for view in self.reads:
             wait_for(stream, view, write=False, replace=False)
@@ -87,54 +121,10 @@ class Access(GuardSet):
             self.release()
 
 
-def submit(
-    context: DeviceContext,
-    target: StridedView,
-    source: StridedView | None,
-    function: Callable[..., object],
-    arguments: tuple[object, ...],
-    then: int = QUEUE,
-    is_partial: bool = False,
-) -> bool:
-    """Call the backend's `function(*arguments, stream)`, in order with other work on the views.
-
-    Returns False if it declined. The caller holds the guards. `is_partial` says that only some
-    of the target's elements are written.
-    """
-    stream = context.current_stream()
-    if stream is not None or target.allocation.block.pending is not None:
-        wait_for(stream, target, write=True, replace=target.is_contiguous and not is_partial)
-    if source is not None and (stream is not None or source.allocation.block.pending is not None):
-        wait_for(stream, source, write=False, replace=False)
-    handle = None if stream is None else stream.handle
-    outcome = None
+def guarded(access: Access, function: Callable[..., T], *arguments: object, bring_back: bool) -> T:
+    """Call `function` inside `access`, so that no other thread comes between its steps."""
     try:
-        try:
-            try:
-                outcome = function(*arguments, handle)
-            except Exception as error:
-                context.recover(function, error)
-                outcome = context.call_once(function, *arguments, handle)
-        finally:
-            # Even a call that failed may have queued part of its work.
-            if stream is not None and outcome is not NotImplemented:
-                _note_step(context, stream, target, source)
-        if stream is not None and then != QUEUE and outcome is not NotImplemented:
-            _finish_step(context, stream, then)
-    except BaseException:
-        if stream is not None and then == WAIT:
-            # The host end may be a user's array, whose reads no note can hold back.
-            stream.drain()
-        raise
-    return outcome is not NotImplemented
-
-
-def while_reading(view: StridedView, function: Callable[..., T], *arguments: object) -> T:
-    """Call `function` under one read guard, so that no thread writes between its steps."""
-    access = Access((view,), ())
-    try:
-        # A copy to the host can read spilled bytes where they are.
-        access.begin(None, bring_back=False)
+        access.begin(None, bring_back)
         result = function(*arguments)
         access.end()
     except BaseException:
@@ -143,25 +133,15 @@ def while_reading(view: StridedView, function: Callable[..., T], *arguments: obj
     return result
 
 
-def _note_step(
-    context: DeviceContext, stream: StreamState, target: StridedView, source: StridedView | None
-) -> None:
-    note(stream, target, write=True, keep=True)
-    if source is not None:
-        note(stream, source, write=False, keep=True)
-        if context.has_many_streams or source.allocation.context is not context:
-            hold_back_native_scopes(stream, source)
-    if context.has_many_streams or target.allocation.context is not context:
-        hold_back_native_scopes(stream, target)
+def while_reading(view: StridedView, function: Callable[..., T], *arguments: object) -> T:
+    """Call `function` under one read guard. A copy can read spilled bytes where they are."""
+    return guarded(Access((view,), ()), function, *arguments, bring_back=False)
 
 
-def _finish_step(context: DeviceContext, stream: StreamState, then: int) -> None:
-    # With one stream, waiting for all of it is the same as waiting for an event, and cheaper.
-    event = stream.record() if then == FLUSH or context.has_many_streams else stream.close_event()
-    if then == WAIT:
-        event.synchronize()
-        if context.events_with_memory:
-            context.release_finished(False)
+def _try_to_acquire(guards: GuardSet, timeout: float | None) -> bool:
+    with suppress(BorrowError):
+        guards.acquire(timeout)
+    return guards.is_held
 
 
 def _record_after_kernels(

@@ -3,8 +3,18 @@
 cimport cython
 from storage_core._device.context cimport DeviceContext
 from storage_core._memory.allocation cimport Allocation, from_pool
+from storage_core._memory.block cimport Block
+from storage_core._memory.pool cimport Pool
+from storage_core._placement.tiers cimport Tier
 
-@cython.locals(allocation=Allocation, live=dict)
-cpdef Allocation allocate(DeviceContext context, nbytes)
+cdef dict _tiers
+cdef Py_ssize_t _UNLIMITED
 
-cpdef Allocation allocate_scratch(DeviceContext context, nbytes)
+@cython.locals(allocation=Allocation, tier=Tier)
+cpdef Allocation allocate(DeviceContext context, nbytes, DeviceContext pinned_for=*)
+
+@cython.locals(allocation=Allocation, tier=Tier, pinned_pool=Pool)
+cpdef Allocation allocate_scratch(DeviceContext context, nbytes, DeviceContext pinned_for=*)
+
+@cython.locals(size=Py_ssize_t, block=Block)
+cpdef Allocation from_tier(DeviceContext context, Tier tier, Pool pool, nbytes)

@@ -1,4 +1,4 @@
-"""Makes allocations."""
+"""Makes allocations, from the pools of a device and under its limit."""
 
 from __future__ import annotations
 
@@ -7,44 +7,57 @@ from weakref import ref
 
 from storage_core._device.context import DeviceContext
 from storage_core._memory.allocation import Allocation, from_pool, without_memory
-from storage_core._placement.devices import host_context
+from storage_core._memory.pool import UNLIMITED, Pool
+from storage_core._placement import room, spilling
+from storage_core._placement.tiers import Tier, tiers
 
 watchers: list[Callable[[Allocation], None]] = []
-"""Called with each new allocation from a pool."""
+"""Called with each allocation that has been given a block."""
+
+_tiers, _UNLIMITED = tiers, UNLIMITED  # Under these names they have C types.
 
 
-def allocate(context: DeviceContext, nbytes: int) -> Allocation:
+def allocate(
+    context: DeviceContext, nbytes: int, pinned_for: DeviceContext | None = None
+) -> Allocation:
     """Allocate memory for a user, which a limit may spill while no guard is on it."""
-    allocation = allocate_scratch(context, nbytes)
-    live = context.allocations
-    if live is not None:
-        if context.spiller is not None and context.pool.spill is not None:
-            context.spiller.track_new(allocation)
-        live[ref(allocation, live.pop)] = None
-    if watchers and nbytes:
+    allocation = allocate_scratch(context, nbytes, pinned_for)
+    tier = _tiers[context]
+    if tier.back_up is not None and nbytes:
+        spilling.track(allocation).is_blank = True
+        spilling.make_spillable(allocation)
+    elif not context.is_host:
+        tier.live[ref(allocation, tier.live.pop)] = None
+    return allocation
+
+
+def allocate_scratch(
+    context: DeviceContext, nbytes: int, pinned_for: DeviceContext | None = None
+) -> Allocation:
+    """Allocate memory that is never spilled, so that it can be used without a guard.
+
+    With `pinned_for` it is on the host, and page-locked if that device can do so.
+    """
+    tier = _tiers[context]
+    pinned_pool = None if pinned_for is None else _tiers[pinned_for].pinned_pool
+    if not nbytes:
+        allocation = without_memory(context)
+        if pinned_for is not None and pinned_pool is not None:
+            allocation.block.pin_for(pinned_for)
+        return allocation
+    allocation = from_tier(context, tier, pinned_pool or tier.pool, nbytes)
+    if watchers:
         announce(allocation)
     return allocation
 
 
-def allocate_scratch(context: DeviceContext, nbytes: int) -> Allocation:
-    """Allocate memory that is never spilled, so that it can be used without a guard."""
-    if not nbytes:
-        return without_memory(context)
+def from_tier(context: DeviceContext, tier: Tier, pool: Pool, nbytes: int) -> Allocation:
     if context.events_with_memory:
         context.release_finished(False)
-    return from_pool(context, context.pool, nbytes)
-
-
-def allocate_pinned(context: DeviceContext, nbytes: int) -> Allocation:
-    """Allocate host memory, page-locked if the device of `context` can do that."""
-    if context.pinned_pool is not None and nbytes:
-        allocation = from_pool(host_context(), context.pinned_pool, nbytes)
-        announce(allocation)
-        return allocation
-    allocation = allocate(host_context(), nbytes)
-    if context.pinned_pool is not None:
-        allocation.block.pin_for(context)
-    return allocation
+    size, block = pool.size_for(nbytes), None
+    if tier.limit == _UNLIMITED or tier.reserved() <= tier.limit:
+        block = pool.reuse(nbytes, size, tier.limit == _UNLIMITED)
+    return from_pool(context, pool, block or room.take_block(tier, pool, nbytes, size))
 
 
 def announce(allocation: Allocation) -> None:

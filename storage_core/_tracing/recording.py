@@ -8,8 +8,7 @@ import threading
 import time
 from typing import Self
 
-from storage_core._copy import operations
-from storage_core._device.context import DeviceContext
+from storage_core._copy import transfers
 from storage_core._memory.allocation import Allocation
 from storage_core._placement import allocating
 from storage_core._tracing.records import Lifetime, Transfer, calling_site
@@ -36,12 +35,12 @@ class Trace:
             raise InvalidArgumentError("A trace records one `with` block. Call trace() again.")
         self._began = time.perf_counter()
         allocating.watchers.append(self._note_allocation)
-        operations.watchers.append(self._note_transfer)
+        transfers.watchers.append(self._note_transfer)
         return self
 
     def __exit__(self, *exception: object) -> None:
         allocating.watchers.remove(self._note_allocation)
-        operations.watchers.remove(self._note_transfer)
+        transfers.watchers.remove(self._note_transfer)
         self._ended = self._settle()
 
     def report(self) -> str:
@@ -74,12 +73,9 @@ class Trace:
     def _note_allocation(self, new: Allocation) -> None:
         self._lifetimes.append(Lifetime(new))
 
-    def _note_transfer(
-        self, source: DeviceContext, target: DeviceContext, nbytes: int, began: float
-    ) -> None:
-        ends, now = (str(source.device), str(target.device)), time.perf_counter()
-        thread = threading.get_native_id()
-        self._transfers.append(Transfer(*ends, nbytes, began, now, thread, calling_site()))
+    def _note_transfer(self, source: str, target: str, nbytes: int, began: float) -> None:
+        now, thread = time.perf_counter(), threading.get_native_id()
+        self._transfers.append(Transfer(source, target, nbytes, began, now, thread, calling_site()))
 
 
 def trace() -> Trace:

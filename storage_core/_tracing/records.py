@@ -38,7 +38,7 @@ class Lifetime:
             f"pinned for {pinned_for.device}" if pinned_for else str(allocation.context.device)
         )
         self.nbytes = allocation.block.counted()
-        self._trips = allocation.trips()
+        self._trips = allocation.spills()
         self.site = _first_sites.setdefault(allocation, calling_site())
         self.began = time.perf_counter()
         self.ended: float | None = None
@@ -49,7 +49,7 @@ class Lifetime:
         reference = self._reference
         allocation = None if reference is None else reference()
         if allocation is not None and (
-            not allocation.block.size or self._trips != allocation.trips()
+            not allocation.block.size or self._trips != allocation.spills()
         ):
             # It was spilled, or a failed call has released it and only its exception keeps it.
             self._end(reference)

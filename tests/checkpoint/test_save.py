@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 import storage_core as sc
-from storage_core._checkpoint import atomic, saving
+from storage_core._checkpoint import atomic
+from storage_core._copy import streaming
 from storage_core._memory.guards import GuardSet
 from tests.checkpoint.samples import (
     MIB,
@@ -137,7 +138,7 @@ def test_a_tensor_that_another_thread_fills_is_saved_whole(path):
 
 def test_tensors_that_a_thread_updates_together_are_saved_at_one_step(device, path, monkeypatch):
     tensors = {f"t{n}": sc.zeros(4, "int32", device=device) for n in range(8)}
-    write = saving._write
+    write = streaming.send
 
     def step():
         with sc.native(write=list(tensors.values())):
@@ -151,7 +152,7 @@ def test_tensors_that_a_thread_updates_together_are_saved_at_one_step(device, pa
         thread.join(0.02)
 
     thread = threading.Thread(target=step)
-    monkeypatch.setattr(saving, "_write", write_and_let_the_step_try)
+    monkeypatch.setattr(streaming, "send", write_and_let_the_step_try)
     sc.save(path, tensors)
     thread.join()
     assert [tensor.storage.tolist() for tensor in sc.load(path).values()] == [[0] * 4] * 8

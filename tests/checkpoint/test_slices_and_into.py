@@ -42,7 +42,9 @@ def test_any_slice_lands_in_any_target_as_numpy_would_put_it(device, cubes, data
     dtype = data.draw(st.sampled_from(["float32", "float64"]))
     steps = tuple(slice(None, None, data.draw(st.sampled_from([2, -2]))) for _ in expected.shape)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(chunks, "CHUNK_BYTES", data.draw(st.sampled_from([2**13, 2**23])))
+        size = data.draw(st.sampled_from([2**13, 2**23]))
+        patch.setattr(chunks, "CHUNK_BYTES", size)
+        patch.setattr(chunks, "chunk_bytes", lambda: size)
         fresh = file.load(device, dtype, slices={"w": key})["w"]
         assert fresh.is_contiguous
         assert np.array_equal(fresh.to_numpy(), expected)

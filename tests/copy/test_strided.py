@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import storage_core as sc
-from storage_core._copy import routes, strided
+from storage_core._copy import strided, transfers
 from storage_core.testing.samples import noise
 from tests.support.parts import need_device, need_kernels, need_module
 
@@ -52,8 +52,8 @@ def test_a_device_without_a_kernel_reads_close_elements_in_one_go(bare_device):
 def test_a_device_without_a_kernel_reads_a_large_transpose_in_few_calls(bare_device, monkeypatch):
     matrix = noise(2100 * 2100, "float32").reshape(2100, 2100)
     tensor = sc.astensor(matrix, device=bare_device)
-    download = mock.Mock(wraps=routes.download)
-    monkeypatch.setattr(routes, "download", download)
+    download = mock.Mock(wraps=transfers.download)
+    monkeypatch.setattr(transfers, "download", download)
     assert tensor.T.tobytes() == matrix.T.tobytes()
     assert download.call_count == 2
 

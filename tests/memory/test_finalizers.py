@@ -8,6 +8,7 @@ import pytest
 import storage_core as sc
 from tests.support.parts import need_device
 from tests.support.processes import run_python
+from tests.support.spy import EVERYTHING, Spy
 
 COUNT = 1024
 SEVENS = [7] * COUNT
@@ -142,3 +143,58 @@ def test_del_at_interpreter_exit_reads_its_values(device):
         reporter.storage = sc.full(3, 97, "uint8", {need_device(device)!r})
     """)
     assert result.stdout == "[97, 97, 97] b'aa'\nb'aa'\n", result.stderr
+
+
+class Wrapper:
+    """Owns some memory, and holds the Storage that shows it."""
+
+    def __init__(self, memory, last_words=len):
+        self.memory, self.last_words = memory, last_words
+        self.parts = {"all": sc.from_native(memory, COUNT, "int32", "cpu", owner=self)}
+
+    def __del__(self):
+        self.last_words(self.parts["all"])
+        self.memory.fill(-1)
+
+
+@pytest.mark.parametrize(
+    "hold", [lambda s: s[1:], lambda s: sc.astensor(s)[::2], lambda s: s.numpy(), np.from_dlpack]
+)
+def test_an_owner_that_holds_its_storage_is_collected_with_the_last_user(hold):
+    memory = np.full(COUNT, 7, "int32")
+    user = hold(Wrapper(memory).parts["all"])
+    gc.collect()
+    assert set(user.tolist()) == {7}
+    del user
+    gc.collect()
+    assert memory[0] == -1
+
+
+def test_such_an_owner_outlives_an_open_block_and_queued_work(install_backend):
+    memory = np.full(COUNT, 7, "int32")
+    with Wrapper(memory).parts["all"].native(write=False):
+        gc.collect()
+        assert memory[0] == 7
+    spy = Spy(install_backend, *EVERYTHING)
+    memory = np.full(4 * COUNT, 7, "uint8")
+    owner = Cycle(None, lambda _: memory.fill(0))
+    owner.storage = sc.from_native(memory, memory.size, "uint8", spy.first, owner=owner)
+    copy = owner.storage.clone()
+    del owner
+    gc.collect()
+    assert set(copy.tolist()) == {7}
+    sc.synchronize(spy.first)
+    gc.collect()
+    assert memory[0] == 0
+
+
+def test_a_finalizer_in_the_cycle_of_an_owner_gets_a_typed_error():
+    def read(storage):
+        with pytest.raises(sc.BorrowError, match="owner") as caught:
+            storage.tolist()
+        seen.append(caught.type)
+
+    seen = []
+    Wrapper(np.full(COUNT, 7, "int32"), read)
+    gc.collect()
+    assert seen == [sc.BorrowError]

@@ -156,7 +156,6 @@ class Crowd:
             self.release(number)
 
 
-@pytest.mark.posix("waits that Ctrl-C ends: on Windows a waiter wakes to look for it")
 def test_work_on_another_storage_wakes_no_waiter_and_costs_the_same():
     storage = sc.zeros(4)
 
@@ -173,7 +172,24 @@ def test_work_on_another_storage_wakes_no_waiter_and_costs_the_same():
         assert count_calls(work) <= 1.25 * alone
 
 
-@pytest.mark.posix("waits that Ctrl-C ends: on Windows a waiter wakes to look for it")
 def test_a_release_wakes_only_the_thread_that_waited_for_it():
     with contextlib.closing(Crowd(20)) as crowd:
         assert crowd.woken_by(lambda: crowd.release(7)) == [7]
+
+
+def test_a_writer_gets_its_turn_among_long_reads_that_always_overlap():
+    storage, stop = sc.zeros(1), threading.Event()
+
+    def keep_reading(delay):
+        time.sleep(delay)
+        while not stop.is_set():
+            with storage.reading():
+                stop.wait(0.4)
+
+    readers = [start(lambda delay=delay: keep_reading(delay)) for delay in (0, 0.13, 0.26)]
+    time.sleep(0.3)
+    try:
+        with storage.writing(timeout=PATIENCE_SECONDS):
+            assert not any(reader.done() for reader in readers)
+    finally:
+        stop.set()

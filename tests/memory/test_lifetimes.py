@@ -7,7 +7,6 @@ import pytest
 
 import storage_core as sc
 from storage_core._memory import guards
-from storage_core._placement.devices import get_context
 from storage_core.testing.threads import together
 from tests.support.processes import run_python
 from tests.support.spy import EVERYTHING, Spy
@@ -50,8 +49,7 @@ def test_dropping_a_storage_calls_no_driver_and_takes_no_lock(install_backend):
     storages = [sc.zeros(64, device=spy.first), sc.zeros(64, pinned_for=spy.first)]
     storages[0].copy_from(storages[1], non_blocking=True)
     spy.calls.clear()
-    context = get_context(spy.first)
-    with context.pool.lock, context.pinned_pool.lock, guards._lock:
+    with guards._lock:
         together(storages.clear)
     assert spy.calls == []
 

@@ -109,7 +109,7 @@ def require_balanced(spy):
     for device in (spy.first, spy.second):
         budget = staging._budgets.get(get_context(device), staging._Budget())
         assert budget.nbytes == sum(use.size for use in budget.uses)
-        assert not [use for use in budget.uses if use.lock._is_owned()]
+        assert not [use for use in budget.uses if use.turn.allocation.guards]
 
 
 def survives(spy, job, expected, fault, nth, large_on):

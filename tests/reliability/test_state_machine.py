@@ -14,6 +14,7 @@ from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_a
 import storage_core as sc
 from tests.reliability.world import DEVICES, OPERATIONS, World
 from tests.support.parts import need_device
+from tests.support.processes import run_python
 
 SOAK_OPERATIONS = int(os.environ.get("STORAGE_CORE_SOAK_OPERATIONS", "1000000"))
 BURST = 250
@@ -88,6 +89,14 @@ def test_short_programs_agree_with_numpy():
 
 def test_long_programs_agree_with_numpy():
     run_bursts(5000, itertools.count())
+
+
+@pytest.mark.posix("fork and timers")
+@pytest.mark.parametrize(
+    "operations", [800, pytest.param(SOAK_OPERATIONS // 20, marks=pytest.mark.soak)]
+)
+def test_threads_finalizers_interrupts_and_forks_under_limits_agree_with_numpy(operations):
+    run_python(f"from tests.reliability.turmoil import run; run({operations})", timeout=None)
 
 
 @pytest.mark.soak

@@ -4,6 +4,7 @@ Views of a storage are modelled by views of its array, so aliasing follows by it
 Each operation makes its choices with a `random.Random`.
 """
 
+import contextlib
 import copy
 from typing import NamedTuple
 
@@ -51,9 +52,10 @@ def is_specified(values, dtype):
 
 
 class World:
-    def __init__(self):
+    def __init__(self, devices=DEVICES):
+        self.devices = devices
         self.storages, self.exports = [], []
-        self.streams = {device: [sc.stream(device), sc.stream(device)] for device in DEVICES}
+        self.streams = {device: [sc.stream(device), sc.stream(device)] for device in self.devices}
         self.current = {}
         self.performed = 0
 
@@ -93,8 +95,8 @@ class World:
 
     @operation
     def allocate(self, random):
-        count, dtype, device = map(random.choice, (LENGTHS, DTYPES, DEVICES))
-        pinned_for = random.choice(DEVICES) if device == "cpu" else None
+        count, dtype, device = map(random.choice, (LENGTHS, DTYPES, self.devices))
+        pinned_for = random.choice(self.devices) if device == "cpu" else None
         value = random.randrange(3)
         if value:
             storage = sc.full(count, value, dtype, device, pinned_for=pinned_for)
@@ -105,7 +107,7 @@ class World:
     @operation
     def upload(self, random):
         data = numbers(random, random.choice(LENGTHS), random.choice(DTYPES))
-        device, pinned = random.choice(DEVICES), random.random() < 0.3
+        device, pinned = random.choice(self.devices), random.random() < 0.3
         self._add(sc.asstorage(data.copy(), device=device, pinned=pinned), data)
 
     @operation
@@ -164,14 +166,14 @@ class World:
     @operation
     def move(self, random):
         storage, model, _ = self._pick(random)
-        device, non_blocking = random.choice(DEVICES), random.random() < 0.5
+        device, non_blocking = random.choice(self.devices), random.random() < 0.5
         self._add(storage.to(device, non_blocking=non_blocking, copy=True), model.copy())
 
     @operation
     def convert(self, random):
         storage, model, _ = self._pick(random)
         dtype = random.choice(conversion_targets(model.dtype.name))
-        device = random.choice((None, None, *DEVICES))
+        device = random.choice((None, None, *self.devices))
         converted = storage.to(device, dtype, non_blocking=random.random() < 0.5)
         if is_specified(model, dtype):
             with np.errstate(all="ignore"):
@@ -180,13 +182,13 @@ class World:
     @operation
     def pin(self, random):
         storage, model, _ = self._pick(random)
-        pinned = storage.pin(random.choice(DEVICES))
+        pinned = storage.pin(random.choice(self.devices))
         if pinned is not storage:
             self._add(pinned, model.copy())
 
     @operation
     def switch_stream(self, random):
-        device = random.choice(DEVICES)
+        device = random.choice(self.devices)
         streams = self.streams[device]
         if device in self.current:
             self.current.pop(device).__exit__()
@@ -230,6 +232,15 @@ class World:
         model[:] = data
 
     @operation
+    def spill(self, random):
+        with contextlib.suppress(sc.BorrowError):  # It is exported.
+            sc.spill([self._pick(random).real for _ in range(2)])
+
+    @operation
+    def prefetch(self, random):
+        sc.prefetch(self._pick(random).real)
+
+    @operation
     def drop(self, random):
         del self.storages[random.randrange(len(self.storages))]
 
@@ -242,7 +253,7 @@ class World:
 
     @operation
     def tidy(self, random):
-        device = random.choice(DEVICES)
+        device = random.choice(self.devices)
         stats = sc.memory_stats(device)
         assert 0 <= stats.allocated_bytes <= stats.peak_bytes
         assert 0 <= stats.cached_bytes == stats.reserved_bytes - stats.allocated_bytes

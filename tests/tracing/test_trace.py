@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import storage_core as sc
-from storage_core._copy import operations
+from storage_core._copy import transfers
 from storage_core._placement import allocating
 from tests.support.parts import need_device
 
@@ -163,7 +163,7 @@ def test_the_timeline_has_each_devices_memory_and_the_transfers(tmp_path):
 def test_nothing_watches_after_a_block_that_raised():
     with pytest.raises(KeyError), sc.trace():
         raise KeyError
-    assert allocating.watchers == operations.watchers == []
+    assert allocating.watchers == transfers.watchers == []
 
 
 def test_a_trace_records_exactly_one_block():

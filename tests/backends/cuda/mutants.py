@@ -11,7 +11,7 @@ from dataclasses import dataclass
 # A statement that calls one of these, or hands it to the context, waits or makes later work wait.
 WAITS = {
     *("wait", "synchronize", "drain", "confirm", "keep", "wait_for", "note", "_note_step"),
-    *("hold_back_native_scopes", "_note_kernels_of", "_finish_step", "_finish_if_exported"),
+    *("hold_back_native_scopes", "_note_kernels_of", "_finish_step", "finish_if_exported"),
     *("prepare_for_host", "eventRecord", "eventSynchronize"),
     *("streamWaitEvent", "streamSynchronize", "deviceSynchronize"),
 }

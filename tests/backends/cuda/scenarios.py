@@ -318,6 +318,20 @@ def an_import_follows_its_producer():
 
 
 @scenario
+def an_owner_outlives_our_work_on_its_memory():
+    buffer = foreign.Buffer(N, OLD)
+    owner, storage = (
+        weakref.ref(buffer),
+        sc.from_native(buffer.address, N, "uint8", "cuda", owner=buffer),
+    )
+    with slow_stream():
+        clone = storage.clone()
+    del buffer, storage
+    assert owner() is not None
+    assert values(clone) == {OLD}
+
+
+@scenario
 def foreign_memory_outlives_our_work_on_it():
     buffer = foreign.Buffer(N, OLD)
     owner, storage = weakref.ref(buffer), sc.asstorage(foreign.Array(buffer))
@@ -377,7 +391,7 @@ def a_spill_is_complete_on_return():
     storage = resident(NEW)
     with slow_stream():
         sc.spill(storage)
-    assert set(storage._view.allocation.residency.host_copy.memory()) == {NEW}
+    assert set(storage._view.allocation.residency.backing.host_copy.memory()) == {NEW}
 
 
 @scenario

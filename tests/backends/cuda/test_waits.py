@@ -23,7 +23,8 @@ MODULES = [
     "storage_core._memory.pool",
     "storage_core._copy.staging",
     "storage_core._copy.routes",
-    "storage_core._copy.spilling",
+    "storage_core._copy.transfers",
+    "storage_core._copy.backings",
     "storage_core_gpu.runtime.streams",
 ]
 MUTANTS = [] if IS_COMPILED else [mutant for module in MODULES for mutant in mutants_of(module)]

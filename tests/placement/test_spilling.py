@@ -15,11 +15,14 @@ import pytest
 import storage_core as sc
 from storage_core import backend
 from storage_core._memory.garbage import collect_garbage
+from storage_core._placement.devices import host_context
+from storage_core._placement.tiers import tiers
 from storage_core.testing.samples import noise
 from storage_core.testing.threads import together
 from tests.memory.holders import held_elsewhere, require_unguarded
 from tests.support.parts import need_device
 from tests.support.spy import EVERYTHING, Spy
+from tests.testing import right
 
 KIB = 1024
 PROFILES = {"bare": (), "queued": (backend.Streams,), "complete": EVERYTHING}
@@ -44,7 +47,7 @@ def layers_on(device, count, nbytes=4 * KIB):
 @contextlib.contextmanager
 def full_host():
     gc.collect()
-    sc.set_limit("cpu", sc.memory_stats("cpu").allocated_bytes)
+    sc.set_limit("cpu", tiers[host_context()].in_use())  # With what all devices have pinned.
     try:
         yield
     finally:
@@ -408,3 +411,47 @@ def test_threads_that_allocate_most_of_the_limit_are_never_refused(install_backe
 
     with eager_switching():
         together(*[allocate_often] * 3)
+
+
+def test_any_tree_is_spilled_and_prefetched(spy):
+    layers = layers_on(spy.first, 2)
+    tree = {"layers": [{"w": layers[0]}, (layers[1],)]}
+    sc.spill(tree)
+    assert all(layer.is_spilled for layer in layers)
+    sc.prefetch(tree)
+    assert not any(layer.is_spilled for layer in layers)
+
+
+def test_a_write_that_lands_in_the_middle_of_a_spill_is_kept(install_backend, monkeypatch):
+    """A finalizer or a signal handler can run between any two steps of the same thread."""
+    device = Spy(install_backend).first
+    (storage,) = layers_on(device, 1)
+    read, writes = right.Handle.read, [7]
+
+    def read_and_then_write(*arguments):
+        read(*arguments)
+        while writes:
+            storage.fill(writes.pop())
+
+    monkeypatch.setattr(right.Handle, "read", read_and_then_write)
+    sc.set_limit(device, 4 * KIB, spill=True)
+    other = sc.empty(4 * KIB, "uint8", device)
+    assert (writes, storage.is_spilled, other.is_spilled) == ([], True, False)
+    assert set(storage.tolist()) == {7}
+
+
+@pytest.mark.parametrize("way", ["put", "strided"])
+def test_a_scattered_download_into_pinned_memory_does_not_wait(install_backend, way):
+    spy = Spy(install_backend, *EVERYTHING)
+    data = noise(2 * 8 * 6, "int16").reshape(2, 8, 6)
+    cache, expected = sc.astensor(data, device=spy.first), np.zeros_like(data)
+    pinned = sc.zeros(data.shape, "int16", pinned_for=spy.first)
+    spy.calls.clear()
+    if way == "put":
+        pinned.put([0, 7], cache, 1, source_indices=[5, 2], non_blocking=True)
+        expected[:, [0, 7]] = data[:, [5, 2]]
+    else:
+        pinned[:, ::2, 1:].copy_from(cache[:, 4:, :5], non_blocking=True)
+        expected[:, ::2, 1:] = data[:, 4:, :5]
+    assert not [name for name in spy.calls if name.endswith("synchronize")]
+    assert pinned.tobytes() == expected.tobytes()

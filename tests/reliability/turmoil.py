@@ -1,0 +1,119 @@
+"""The model test under spilling limits, with threads, finalizers, interrupts and forks at once.
+
+It runs in a process of its own, where a hang shows every thread's stack and fails.
+"""
+
+import contextlib
+import faulthandler
+import gc
+import signal
+import sys
+import threading
+from random import Random
+
+import storage_core as sc
+from tests.ipc.forking import assert_refused, in_child
+from tests.reliability.world import OPERATIONS, World
+
+KIB = 1024
+BALLAST = 48 * KIB
+# The CUDA simulator is Python code, which an interrupt or a finalizer would leave in pieces.
+DEVICES = ("cpu", "opencl:0", "opencl:1")
+SPILLING = DEVICES[1:]
+
+problems = []
+
+
+class Garbage:
+    """A cycle whose finalizer copies a storage, on whichever thread the collector runs."""
+
+    finalized = 0
+
+    def __init__(self, device, value):
+        self.storage, self.value = sc.full(4 * KIB, value, "uint8", device), value
+        self.itself = self
+
+    def __del__(self):
+        with contextlib.suppress(AttributeError):  # It was interrupted before it had one.
+            assert (self.storage.clone().to_numpy() == self.value).all()
+            Garbage.finalized += 1
+
+
+def note_unraisable(failure):
+    # Python drops an interrupt that lands in a finalizer.
+    if failure.exc_type is not KeyboardInterrupt:
+        problems.append(failure.exc_value)
+
+
+def model(seed, operations, ballast):
+    try:
+        random, world = Random(seed), World(DEVICES)
+        for _ in range(operations):
+            world.perform(random.choice(OPERATIONS), random)
+            if random.random() < 0.2:
+                Garbage(random.choice(SPILLING), random.randrange(256))
+                value = random.randrange(len(ballast))
+                assert (ballast[value].clone().to_numpy() == value).all()
+        world.close()
+    except BaseException as error:
+        problems.append(error)
+
+
+def churn(random, ballast):
+    """Move memory about, and change no value."""
+    for _ in range(20):
+        storage = random.choice(ballast)
+        with contextlib.suppress(sc.BorrowError):  # Another thread has it in a `native` block.
+            sc.spill(storage)
+        sc.prefetch(random.choice(ballast))
+        storage.clone()
+
+
+def interrupt(*_):
+    raise KeyboardInterrupt
+
+
+def fork_and_read(ballast):
+    @in_child
+    def _():
+        gc.disable()  # The finalizers of the parent's garbage would be refused too.
+        for value, storage in enumerate(ballast):
+            if storage.is_cpu:
+                assert (storage.to_numpy() == value).all()
+            else:
+                assert_refused(storage.tolist, storage.clone)
+
+
+def run(operations, seed=0):
+    faulthandler.dump_traceback_later(20 + operations / 20, exit=True)
+    sys.unraisablehook = note_unraisable
+    sys.setswitchinterval(1e-4)
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(50, 2, 2)
+    signal.signal(signal.SIGALRM, interrupt)
+    for device in SPILLING:
+        sc.set_limit(device, 640 * KIB, spill=True)
+    ballast = [sc.full(BALLAST, n, "uint8", SPILLING[n % len(SPILLING)]) for n in range(64)]
+    threads = [
+        threading.Thread(target=model, args=(f"{seed} {n}", operations, ballast), daemon=True)
+        for n in range(2)
+    ]
+    for thread in threads:
+        thread.start()
+    random, interrupts = Random(seed), 0
+    while any(thread.is_alive() for thread in threads) and not problems:
+        try:
+            signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 5e-3))
+            churn(random, ballast)
+            signal.setitimer(signal.ITIMER_REAL, 0)
+        except KeyboardInterrupt:
+            interrupts += 1
+            if interrupts % 100 == 1:
+                fork_and_read(ballast)
+    gc.collect()
+    if problems:
+        raise problems[0]
+    assert all((storage.to_numpy() == n).all() for n, storage in enumerate(ballast))
+    assert min(interrupts, Garbage.finalized) > operations // 50
+    assert all(sc.memory_stats(device).spilled_bytes for device in SPILLING)
