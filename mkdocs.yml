@@ -10,7 +10,8 @@ nav:
   - Exchange: exchange.md
   - Memory: memory.md
   - Tracing: tracing.md
-  - Checkpoints: files.md
+  - Loading: loading.md
+  - Saving: saving.md
   - Processes and clusters: processes.md
   - CUDA and ROCm: cuda.md
   - Writing a backend: backends.md
