@@ -65,6 +65,7 @@ __all__ = [
     "MemoryStats",
     "MetaStorageError",
     "NativeView",
+    "Opaque",
     "OutOfBoundsError",
     "OutOfMemoryError",
     "ReadOnlyError",
@@ -115,12 +116,12 @@ _publish({name: value for name, value in globals().items() if name in __all__})
 _aliases.install()
 
 if TYPE_CHECKING:
-    from storage_core._checkpoint import Checkpoint, TensorInfo, load, save
+    from storage_core._checkpoint import Checkpoint, Opaque, TensorInfo, load, save
     from storage_core._ipc import to_shared
     from storage_core._tracing import Trace, trace
 else:
     _ON_FIRST_USE = {
-        "_checkpoint": ("Checkpoint", "TensorInfo", "load", "save"),
+        "_checkpoint": ("Checkpoint", "Opaque", "TensorInfo", "load", "save"),
         "_ipc": ("to_shared",),
         "_tracing": ("Trace", "trace"),
     }

@@ -8,6 +8,7 @@ caller's arguments, `loading` allocates, and `reading` moves the bytes in the ch
 """
 
 from storage_core._checkpoint.checkpoint import Checkpoint, TensorInfo, load
+from storage_core._checkpoint.formats.unpickling import Opaque
 from storage_core._checkpoint.saving import save
 
-__all__ = ["Checkpoint", "TensorInfo", "load", "save"]
+__all__ = ["Checkpoint", "Opaque", "TensorInfo", "load", "save"]

@@ -11,6 +11,8 @@ from typing import Any, Self
 from storage_core._api.tensor import Tensor
 from storage_core._base.device import DeviceLike
 from storage_core._base.dtypes import DType, DTypeLike
+from storage_core._checkpoint.formats.entries import Leaf
+from storage_core._checkpoint.formats.nesting import nest
 from storage_core._checkpoint.loading import Load
 from storage_core._checkpoint.shards import Shards
 from storage_core._checkpoint.sources import Location
@@ -30,9 +32,10 @@ def load(
     progress: Callable[[int, int], object] | None = None,
     slices: Mapping[str, Any] | None = None,
     into: Mapping[str, Any] | None = None,
+    nested: bool = False,
     variant: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
-) -> dict[str, Tensor]:
+) -> dict[str, Tensor] | Any:
     """Read a safetensors, GGUF, torch or NumPy checkpoint. A load that fails frees all it took.
 
     Args:
@@ -46,12 +49,14 @@ def load(
         progress: Called on this thread with the bytes of tensor data read so far, and their total.
         slices: A basic index for each tensor of which only a part is wanted.
         into: Writable data for each tensor that is to land in memory which you already have.
+        nested: Return the tree that was saved, with its plain values, in place of a flat dict.
         variant: Which of a folder's checkpoints to take, such as "fp16".
         storage_options: For a URL, the settings of its client, such as headers or credentials.
     """
     request = Load(device, dtype, names, mmap, progress, slices, into)
     with closing(Shards(path, variant, storage_options)) as shards:
-        return request.run(shards)
+        tensors = request.run(shards)
+        return nest(shards.first(), tensors) if nested else tensors
 
 
 @dataclass(frozen=True)
@@ -138,10 +143,17 @@ class Checkpoint(Mapping[str, TensorInfo]):
         progress: Callable[[int, int], object] | None = None,
         slices: Mapping[str, Any] | None = None,
         into: Mapping[str, Any] | None = None,
-    ) -> dict[str, Tensor]:
+        nested: bool = False,
+    ) -> dict[str, Tensor] | Any:
         """Read tensors, as `storage_core.load` does. Several threads may do so at once."""
         with self._in_use():
-            return Load(device, dtype, names, mmap, progress, slices, into).run(self._shards)
+            tensors = Load(device, dtype, names, mmap, progress, slices, into).run(self._shards)
+            return nest(self._shards.first(), tensors) if nested else tensors
+
+    def _tree(self) -> Any:
+        """Return the saved tree with a Leaf for each tensor, for `nesting.filled` to fill."""
+        header = self._shards.first()
+        return {name: Leaf(name) for name in self} if header.tree is None else header.tree()
 
     def close(self) -> None:
         """Close the files, once any running load has ended. Loaded tensors stay valid."""

@@ -12,7 +12,7 @@ import pytest
 
 import storage_core as sc
 from storage_core._base.dtypes import NAMES
-from storage_core._checkpoint.formats import unpickling
+from storage_core._checkpoint.formats import torch_tree, unpickling
 from tests.checkpoint.samples import noise
 from tests.checkpoint.writers import torch_archive, zipped
 from tests.support.parts import need_module
@@ -162,19 +162,24 @@ class Command:
         return os.system, (self.line,)
 
 
-def test_a_global_is_refused_by_its_name_and_nothing_runs(save, path, tmp_path):
+def test_a_call_is_inert_and_nothing_runs(save, path, tmp_path):
     command = Command(f"touch {tmp_path}/ran")
-    with pytest.raises(sc.FileFormatError, match=r"os\.system"):
-        sc.load(save({"w": torch.ones(1), "x": command}))
+    loaded = sc.load(save({"w": torch.ones(1), "x": command}), nested=True)["x"]
+    assert (type(loaded), loaded.args, loaded.state) == (sc.Opaque, (command.line,), None)
+    assert loaded.name == f"{os.system.__module__}.system"
     path.write_bytes(pickle.dumps(command))
-    with pytest.raises(sc.FileFormatError, match=r"os\.system"):
+    with pytest.raises(sc.FileFormatError, match=r"not one that torch\.save wrote"):
         sc.load(path)
     assert not (tmp_path / "ran").exists()
 
 
-def test_a_whole_model_is_refused_with_advice(save):
-    with pytest.raises(sc.FileFormatError, match=r"linear\.Linear.*state_dict"):
-        sc.load(save(torch.nn.Linear(1, 1)))
+def test_a_whole_model_lists_its_state_dict(save):
+    shared = torch.nn.BatchNorm1d(2)
+    model = torch.nn.Sequential(
+        torch.nn.Linear(1, 2, bias=False), shared, torch.nn.GRU(2, 2), shared
+    )
+    shared.__dict__["parent"] = model
+    assert_same(sc.load(save(model)), model.state_dict())
 
 
 def view(offset, shape, strides):
@@ -203,9 +208,9 @@ BAD = {
     "no storage": (torch_archive(view(0, (1,), (1,))), "missing"),
     "cut": (torch_archive(view(0, (1,), (1,)), s=FOUR)[:-9], "truncated"),
     "long string": (torch_archive(b"\x8d" + (2**62).to_bytes(8, "little")), "damaged"),
-    "list in itself": (torch_archive(b"]q\0h\0a."), "nested"),
-    "deep key": (torch_archive(b"})" + b"\x85" * 10**4 + b"Ns."), "tuple as a key"),
-    "doubling key": (torch_archive(b"}" + DOUBLING + b"Ns."), "tuple as a key"),
+    "deep list": (torch_archive(b"]" * 200 + b"a" * 199 + b"."), "nested"),
+    "deep key": (torch_archive(b"})" + b"\x85" * 10**4 + b"Ns."), "nested"),
+    "doubling key": (torch_archive(b"}" + DOUBLING + b"Ns."), "nested"),
     "doubling value": (torch_archive(DOUBLING[:126] + b"."), "values"),
     "copies of a blob": (torch_archive(BLOB + b"h\0h\1R" * 10**4 + b"."), "too large"),
     "tall stack": (torch_archive(b"N" * 2**18 + b"."), "too large"),
@@ -221,6 +226,7 @@ BAD = {
 @pytest.mark.parametrize(("data", "cause"), BAD.values(), ids=BAD)
 def test_a_bad_file_is_refused_with_its_cause(path, monkeypatch, data, cause):
     monkeypatch.setattr(unpickling, "MOST_STEPS", 2**19)
+    monkeypatch.setattr(torch_tree, "_MOST_VALUES", 2**16)
     path.write_bytes(data)
     with pytest.raises(sc.FileFormatError, match=f"model.pt: .*{cause}"):
         sc.load(path)

@@ -9,6 +9,7 @@ import math
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from storage_core._base.dtypes import DType, NDArray
@@ -85,18 +86,29 @@ class Entry(NamedTuple):
     scaling: Scaling | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class Leaf:
+    """Where the tensor `name` stands in a saved tree, and whether it was a NumPy array."""
+
+    name: str
+    is_array: bool = False
+
+
 class Header(NamedTuple):
     """All that one file says about itself.
 
     Attributes:
         metadata: Returns it. That may take memory which a load does not need.
         split: This file's number from 0, and how many files its checkpoint has.
+        tree: Returns what was saved, with a Leaf for each tensor. A load changes none of it, and
+            adds the tensors that it lacks. None if the file is flat.
     """
 
     format: str
     entries: dict[str, Entry]
     metadata: Callable[[], dict[str, Any]] = dict
     split: tuple[int, int] = (0, 1)
+    tree: Callable[[], Any] | None = None
 
 
 def is_packed(entry: Entry) -> bool:

@@ -9,13 +9,12 @@ from __future__ import annotations
 import io
 import math
 import re
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from storage_core._base import dtypes, layout
-from storage_core._checkpoint.formats import unpickling, zips
+from storage_core._checkpoint.formats import nesting, torch_tree, unpickling, zips
 from storage_core._checkpoint.formats.entries import (
     Encoding,
     Entry,
@@ -31,6 +30,7 @@ from storage_core._checkpoint.formats.torch_values import (
     GLOBALS,
     StoredStorage,
     StoredTensor,
+    itemsize_of,
     storage_of,
 )
 from storage_core._checkpoint.sources.base import Source
@@ -42,15 +42,13 @@ LEGACY = re.compile(rb"\x80[\x02-\x05][^\0]")
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _PICKLE = re.compile(r"[^/]*/data\.pkl")
-_DEEPEST = 32
-_MOST_VALUES = 2**20
 # Tied and expanded views load apart, so a small file could otherwise claim any amount of memory.
 _MOST_REPEATS, _FREE_BYTES = 128, 2**28
 _FLAGS: dict[str, Fix] = {
     "conj": lambda elements: np.conjugate(elements, out=elements),
     "neg": lambda elements: np.negative(elements, out=elements),
 }
-_PLAIN = (str, int, float, complex, bytes, bytearray, type(None))
+_ADVICE = {"meta": "was saved from the meta device, so the file has no values for it."}
 
 
 def is_in(archive: zips.Archive) -> bool:
@@ -66,13 +64,16 @@ def parse_archive(archive: zips.Archive) -> Header:
         )
 
     def contents(name: str) -> bytes:
-        if (size := archive.members[folder + name].file_size) > MOST_HEADER_BYTES:
-            raise FileFormatError(f"{name} is too large: it has {size} bytes, above 100 MB.")
+        size = archive.members[folder + name].file_size
+        if size > max(MOST_HEADER_BYTES, archive.source.size):
+            raise FileFormatError(
+                f"{name} is too large: it inflates to {size} bytes, above 100 MB."
+            )
         source, start = archive.open(folder + name)
         return source.read(start, size)
 
     storages = _Storages()
-    value = unpickling.load(io.BytesIO(contents("data.pkl")), storages.rules)
+    value = unpickling.load(io.BytesIO(contents("data.pkl")), storages.rules, archive.source.size)
     members = []
     for key, nbytes in storages.sizes.items():
         members.append(member := f"{folder}data/{key}")
@@ -90,7 +91,8 @@ def parse_legacy(source: Source) -> Header:
     magic = unpickling.load(cursor, storages.rules)
     if type(magic) is not int or magic != _LEGACY_MAGIC:
         raise FileFormatError("this is a Python pickle, but not one that torch.save wrote.")
-    _version, _system, value, keys = (unpickling.load(cursor, storages.rules) for _ in range(4))
+    pickles = (unpickling.load(cursor, storages.rules, source.size) for _ in range(4))
+    _version, _system, value, keys = pickles
     is_listed = type(keys) is list and all(type(key) is str for key in keys)
     if not is_listed or len(keys) != len(storages.sizes) or set(keys) != storages.sizes.keys():
         raise FileFormatError("the pickle is damaged: it uses other storages than it lists.")
@@ -117,12 +119,26 @@ class _Storages:
         self.sizes: dict[str, int] = {}
         self.rules = unpickling.Rules(GLOBALS, self._add)
 
-    def _add(self, identity: Any) -> StoredStorage:
+    def _add(self, identity: Any) -> Any:
+        if type(identity) is tuple and identity[:1] == ("module",):
+            return identity[1]  # The legacy form saves a module's class with its source code.
         storage = storage_of(identity)
         self.first.setdefault(storage.key, storage)
         if self.sizes.setdefault(storage.key, storage.nbytes) != storage.nbytes:
             raise ValueError("a storage has two sizes")
         return storage
+
+
+class _Inline(Source):
+    """The bytes of a NumPy array, which came with the pickle."""
+
+    def __init__(self, name: str, data: bytes | bytearray) -> None:
+        self.name, self.size, self._data = name, len(data), data
+
+    def read_into(self, buffers: list[memoryview], position: int) -> None:
+        for buffer in buffers:
+            buffer[:] = memoryview(self._data)[position : position + len(buffer)]
+            position += len(buffer)
 
 
 def _header(
@@ -133,50 +149,56 @@ def _header(
     fixes: tuple[Fix, ...],
 ) -> Header:
     entries: dict[str, Entry] = {}
-    metadata: dict[str, Any] = {}
-
-    def add(name: str, leaf: Any) -> None:
-        if name in entries or name in metadata:
-            raise FileFormatError(f"two values collide: both would be named {quoted(name)}.")
-        if type(leaf) is StoredStorage:
-            leaf = StoredTensor(leaf, leaf.dtype, 0, (leaf.count,), (1,))
-        if type(leaf) is not StoredTensor:
-            metadata[name] = leaf
-            return
+    inline: dict[int, _Inline] = {}
+    found = torch_tree.Walk(value, file.stem, file.size)
+    for name, tensor in found.tensors.items():
         with about_tensor(name):
             if not is_text(name):
                 raise FileFormatError("has a name that is not valid Unicode.")
-            entries[name] = _entry(leaf, *places[leaf.storage.key], fixes)
-
-    _Flattener(add, file.stem).visit(None, value, 0)
-    stored, claimed = sum(storages.sizes.values()), sum(e.nbytes for e in entries.values())
+            if (storage := tensor.storage) is None:
+                entries[name] = _unreadable(tensor, file)
+            elif isinstance(storage, StoredStorage):
+                entries[name] = _entry(tensor, *places[storage.key], storage.nbytes, fixes)
+            else:
+                source = inline.setdefault(id(storage), _Inline(file.name, storage))
+                swaps = (swap_bytes,) if tensor.is_big_endian else ()
+                entries[name] = _entry(tensor, source, 0, source.size, swaps)
+    stored = sum(storages.sizes.values()) + sum(source.size for source in inline.values())
+    claimed = sum(entry.nbytes for entry in entries.values() if entry.encoding is None)
     if claimed > _MOST_REPEATS * stored + _FREE_BYTES:
         raise FileFormatError(
             f"its views would take {claimed} bytes, more than {_MOST_REPEATS} times the {stored} "
             "that it stores. Load it with torch, which keeps them as views."
         )
-    return Header("torch", entries, metadata.copy)
+    tree, values = found.tree, dict(found.values)
+    return Header("torch", entries, lambda: nesting.filled(values, {}), tree=lambda: tree)
 
 
-def _entry(tensor: StoredTensor, source: Source, base: int, fixes: tuple[Fix, ...]) -> Entry:
+def _unreadable(tensor: StoredTensor, file: Source) -> Entry:
+    """Describe a tensor that we cannot hold. Its size is that of a dense one."""
+    shape, name = checked_shape(tensor.shape), str(tensor.encoding)
+    problem = _ADVICE.get(name, f"is stored as {name}, which only torch can read.")
+    nbytes = math.prod(shape) * itemsize_of(tensor.dtype)
+    return Entry(file, 0, nbytes, None, shape, Encoding(name, problem=problem))
+
+
+def _entry(
+    tensor: StoredTensor, source: Source, base: int, size: int, fixes: tuple[Fix, ...]
+) -> Entry:
     shape, offset, strides = checked_shape(tensor.shape), tensor.offset, tensor.strides
     if not (are_sizes(strides, len(shape)) and len(strides) == len(shape)):
         raise FileFormatError(f"has strides that do not suit its shape {shape}.")
     if not are_sizes([offset], 1):
         raise FileFormatError("has an offset that is not a count.")
-    dtype, encoding = None, None
+    dtype, encoding, itemsize = None, None, itemsize_of(tensor.dtype)
     if tensor.dtype in FOREIGN_DTYPES:
-        itemsize = FOREIGN_DTYPES[tensor.dtype]
         encoding = Encoding(tensor.dtype, problem=f"has the unsupported dtype {tensor.dtype}.")
     else:
         dtype = dtypes.resolve(tensor.dtype)
-        itemsize = dtype.itemsize
     count, strides = math.prod(shape), tuple(strides)
     end = (offset + layout.extent(shape, strides)[1]) * itemsize
-    if count and end > tensor.storage.nbytes:
-        raise FileFormatError(
-            f"runs past its storage: it needs {end} bytes of {tensor.storage.nbytes}."
-        )
+    if count and end > size:
+        raise FileFormatError(f"runs past its storage: it needs {end} bytes of {size}.")
     flags = {} if tensor.flags is None else tensor.flags
     if type(flags) is not dict or not flags.keys() <= _FLAGS.keys():
         raise FileFormatError("has flags other than conj and neg.")
@@ -185,50 +207,3 @@ def _entry(tensor: StoredTensor, source: Source, base: int, fixes: tuple[Fix, ..
         raise FileFormatError("is a negated or conjugated bool.")
     start = base + offset * itemsize
     return Entry(source, start, count * itemsize, dtype, shape, encoding, strides, fixes)
-
-
-class _Flattener:
-    """Names each leaf by its path. A list with no tensor or dict in it is one leaf.
-
-    A pickle can hold one list in many places, or in itself, so each visit is counted.
-    """
-
-    def __init__(self, add: Callable[[str, Any], None], stem: str) -> None:
-        self._add, self._stem = add, stem
-        self._visits = 0
-
-    def visit(self, name: str | None, value: Any, depth: int) -> None:
-        self._count(len(name or "") // 64, depth)
-        if type(value) is dict and (value or name is None):
-            children: Any = value.items()
-        elif type(value) in (list, tuple) and self._has_names(value, depth):
-            children = enumerate(value)
-        else:
-            self._add(self._stem if name is None else name, self._leaf(value, depth))
-            return
-        for key, child in children:
-            text = key if type(key) is str else quoted(key)
-            self.visit(text if name is None else f"{name}.{text}", child, depth + 1)
-
-    def _has_names(self, items: Any, depth: int) -> bool:
-        self._count(len(items) // 8, depth)
-        return any(
-            type(item) in (dict, StoredTensor, StoredStorage)
-            or (type(item) in (list, tuple) and self._has_names(item, depth + 1))
-            for item in items
-        )
-
-    def _leaf(self, value: Any, depth: int) -> Any:
-        if isinstance(value, (*_PLAIN, dict, StoredTensor, StoredStorage)):
-            return value
-        if type(value) in (list, tuple, set, frozenset):
-            self._count(len(value) // 8, depth)
-            return type(value)([self._leaf(item, depth + 1) for item in value])
-        return value.name if type(value) is unpickling.Global else value.code
-
-    def _count(self, extra: int, depth: int) -> None:
-        self._visits += 1 + extra
-        if depth > _DEEPEST:
-            raise FileFormatError(f"the pickle is nested more than {_DEEPEST} levels deep.")
-        if self._visits > _MOST_VALUES:
-            raise FileFormatError(f"the pickle holds more than {_MOST_VALUES} values.")

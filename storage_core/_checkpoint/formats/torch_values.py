@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,14 +11,18 @@ from typing import Any
 
 import numpy as np
 
-from storage_core._base import dtypes
-from storage_core._checkpoint.formats.unpickling import Global, Stateful, as_key
+from storage_core._base import dtypes, layout
+from storage_core._checkpoint.formats.entries import are_sizes
+from storage_core._checkpoint.formats.unpickling import Global, Opaque, StatefulDict, as_key
 
 # Dtypes of torch that we cannot hold, and their sizes. Such a tensor never blocks the others.
 FOREIGN_DTYPES = {
     "complex32": 4,
+    "qint32": 4,
     "bits16": 2,
     **dict.fromkeys(("float4_e2m1fn_x2", "bits8", "bits1x8", "bits2x4", "bits4x2"), 1),
+    **dict.fromkeys(("qint8", "quint8", "quint4x2", "quint2x4"), 1),
+    **{f"{kind}{bits}": 1 for kind in ("int", "uint") for bits in range(1, 8)},
 }
 _STORAGE_DTYPES = {
     "Bool": "bool",
@@ -31,6 +37,7 @@ _STORAGE_DTYPES = {
     "Double": "float64",
     "ComplexFloat": "complex64",
     "ComplexDouble": "complex128",
+    **{kind: kind.lower() for kind in ("QInt8", "QUInt8", "QInt32", "QUInt4x2", "QUInt2x4")},
 }
 _STORAGE_CLASSES = {
     f"{module}.{kind}Storage": dtype
@@ -38,6 +45,16 @@ _STORAGE_CLASSES = {
     for kind, dtype in _STORAGE_DTYPES.items()
 } | {"torch.storage.UntypedStorage": "uint8", "torch.UntypedStorage": "uint8"}
 _DTYPES = {f"torch.{name}": name for name in (*dtypes.NAMES, *FOREIGN_DTYPES)}
+_NUMPY_CODE = re.compile(r"b1|[iu][1248]|f[248]|f16|c8|c16|c32|[SU]\d{1,8}")
+_ARRAYS = {
+    f"numpy.{core}.{function}"
+    for core in ("core", "_core")
+    for function in ("multiarray._reconstruct", "numeric._frombuffer")
+}
+
+
+def itemsize_of(dtype: str) -> int:
+    return FOREIGN_DTYPES.get(dtype) or dtypes.resolve(dtype).itemsize
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -50,19 +67,28 @@ class StoredStorage:
 
     @property
     def nbytes(self) -> int:
-        return self.count * dtypes.resolve(self.dtype).itemsize
+        return self.count * itemsize_of(self.dtype)
 
 
 @dataclass(frozen=True, eq=False, slots=True, repr=False)
 class StoredTensor:
-    """A view of a storage, as the pickle gives it. Its geometry is not yet checked."""
+    """A view of a storage, as the pickle gives it. Its geometry is not yet checked.
 
-    storage: StoredStorage
+    Attributes:
+        storage: The bytes themselves, if they lie in the pickle. None if we cannot read them.
+        encoding: Why we cannot, such as "sparse_coo".
+        attributes: What was set on the tensor, which may hold other tensors.
+    """
+
+    storage: StoredStorage | bytes | bytearray | None
     dtype: str
     offset: Any
     shape: Any
     strides: Any
     flags: Any = None
+    encoding: str | None = None
+    attributes: Any = None
+    is_big_endian: bool = False
 
 
 def _items(value: Any) -> Any:
@@ -95,18 +121,60 @@ def _tensor_with_dtype(*arguments: Any) -> StoredTensor:
     return StoredTensor(tensor.storage, dtype, *geometry, *arguments[7:8])
 
 
-def _parameter(tensor: Any, *_: Any) -> Any:
-    return tensor
+def _unreadable(encoding: str, dtype: str, shape: Any) -> StoredTensor:
+    return StoredTensor(None, dtype, 0, shape, None, encoding=encoding)
 
 
-def _tensor_with_attributes(rebuild: Any, _class: Any, arguments: Any, _state: Any) -> Any:
-    if rebuild.call not in (_tensor, _tensor_with_dtype) or len(arguments) > 8:
+def _quantized(storage: Any, _offset: Any, shape: Any, *_: Any) -> StoredTensor:
+    return _unreadable(storage.dtype, storage.dtype, shape)
+
+
+def _meta(dtype: Any, shape: Any, *_: Any) -> StoredTensor:
+    return _unreadable("meta", _DTYPES[dtype.name], shape)
+
+
+def _sparse(sparse_layout: Any, parts: Any) -> StoredTensor:
+    if not re.fullmatch(r"torch\.sparse_[a-z]{3}", sparse_layout):
+        raise ValueError("a sparse tensor has no layout")
+    values, shape = parts[1:3] if sparse_layout == "torch.sparse_coo" else parts[2:4]
+    return _unreadable(sparse_layout.removeprefix("torch."), values.dtype, shape)
+
+
+def _from_device(data: Any, dtype: Any, *_: Any) -> StoredTensor:
+    """XLA and its like save a tensor as one on the cpu, or else as a NumPy array."""
+    tensor, wanted = as_tensor(data), _DTYPES[dtype.name]
+    if tensor is None:
         raise ValueError("a tensor has no storage")
-    return rebuild.call(*arguments)
+    if tensor.dtype == wanted:
+        return tensor
+    # NumPy has no bfloat16, so that was widened to float32. The upper halves are the values.
+    if (tensor.dtype, wanted) != ("float32", "bfloat16") or type(data) is not Opaque:
+        return _unreadable(f"{wanted} as {tensor.dtype}", wanted, tensor.shape)
+    strides = tuple(2 * stride for stride in tensor.strides)
+    offset = int(not tensor.is_big_endian)
+    return dataclasses.replace(tensor, dtype=wanted, offset=offset, strides=strides)
 
 
-def _dict(items: Any = ()) -> dict[Any, Any]:
-    return {as_key(key): value for key, value in (items.items() if type(items) is dict else items)}
+def _parameter(tensor: Any, _requires_grad: Any, _hooks: Any, state: Any = None) -> Any:
+    if state is None or type(tensor) is not StoredTensor:
+        return tensor
+    return dataclasses.replace(tensor, attributes=state)
+
+
+def _subclass(rebuild: Any, kind: Any, arguments: Any, state: Any) -> Any:
+    """One that wraps other tensors, as DTensor does, is an object with those as attributes."""
+    if getattr(rebuild, "call", None) not in _TENSORS.values():
+        return Opaque(kind.name, tuple(_items(arguments)[:16]), state)
+    return dataclasses.replace(rebuild.call(*_items(arguments)[:16]), attributes=state)
+
+
+def _dict(items: Any = ()) -> StatefulDict:
+    pairs = items.items() if isinstance(items, dict) else items
+    return StatefulDict({as_key(key): value for key, value in pairs})
+
+
+def _instance(kind: Any, _base: Any, contents: Any) -> Opaque:
+    return Opaque(kind.name, () if contents is None else (contents,))
 
 
 def _bytes(data: Any = b"", encoding: Any = None) -> bytes:
@@ -125,45 +193,98 @@ def _device(kind: Any, index: Any = None) -> str:
     return str.__str__(kind) if index is None else f"{str.__str__(kind)}:{int.__index__(index)}"
 
 
-class _NumpyDType(Stateful):
-    def __init__(self, code: Any, *_: Any) -> None:
-        if not re.fullmatch(r"[biufcSU]\d{1,6}", code):
-            raise ValueError("a NumPy scalar is not a number or a string")
-        self.code = code
+def _numpy_dtype(value: Any) -> Any:
+    """Return the dtype that an object describes, if it is one of numbers or strings."""
+    if type(value) is not Opaque or value.name != "numpy.dtype" or not value.args:
+        return None
+    code, state = value.args[0], value.state
+    if type(code) is Opaque and (name := code.name.removeprefix("ml_dtypes.")) in dtypes.NAMES:
+        return dtypes.resolve(name)
+    if type(code) is not str or not _NUMPY_CODE.fullmatch(code):
+        return None
+    return np.dtype(code).newbyteorder(">" if type(state) is tuple and ">" in state[1:2] else "<")
 
 
-def _numpy_scalar(dtype: Any, data: Any) -> Any:
+def as_tensor(value: Any) -> StoredTensor | None:
+    """Describe a tensor, a bare storage, or a NumPy array of a dtype that we have."""
+    order: Any
+    match value:
+        case StoredTensor():
+            return value
+        case StoredStorage():
+            return StoredTensor(value, value.dtype, 0, (value.count,), (1,))
+        case Opaque(name=name, state=(1, shape, code, is_fortran, data)) if name in _ARRAYS:
+            order = "F" if is_fortran else "C"
+        case Opaque(name=name, args=(data, code, shape, order, *_)) if name in _ARRAYS:
+            order = value.args[4] if order == "K" and value.args[4:5] else order
+        case _:
+            return None
+    dtype = _numpy_dtype(code)
+    if dtype is None or dtype.name not in dtypes.NAMES or not are_sizes(shape, layout.MAX_AXES):
+        return None
+    if type(data) is str:  # From Python 2.
+        data = data.encode("utf-8", "surrogateescape")
+    if type(data) not in (bytes, bytearray) or len(data) != math.prod(shape) * dtype.itemsize:
+        raise ValueError("a NumPy array does not have the bytes that its shape needs")
+    axes = list(range(len(shape)))
+    if order == "F":
+        shape, order = shape[::-1], axes[::-1]
+    elif order == "C":
+        order = axes
+    if not are_sizes(order, len(axes)) or sorted(order) != axes:
+        raise ValueError("a NumPy array has no order")
+    packed = layout.c_strides(tuple(shape))
+    shape, strides = [shape[axis] for axis in order], [packed[axis] for axis in order]
+    return StoredTensor(data, dtype.name, 0, shape, strides, is_big_endian=dtype.byteorder == ">")
+
+
+def _numpy_scalar(dtype: Any, data: Any = b"") -> Any:
+    if (stored := _numpy_dtype(dtype)) is None:
+        return Opaque("numpy.generic", (dtype, data))
     if type(data) is str:
         data = data.encode("utf-8", "surrogateescape")
-    stored = np.dtype(dtype.code).newbyteorder(">" if dtype.state[1] == ">" else "<")
     if type(data) is not bytes or len(data) != stored.itemsize:
         raise ValueError("a NumPy scalar has the wrong size")
     if stored.kind == "U":
-        return data.decode("utf-32-be" if dtype.state[1] == ">" else "utf-32-le").rstrip("\0")
+        codec = "utf-32-be" if stored.byteorder == ">" else "utf-32-le"
+        return data.decode(codec, "surrogatepass").rstrip("\0")
     value = np.frombuffer(data, stored)[0].item() if data else b""
     if isinstance(value, np.inexact):  # Python has no long double, so `item` leaves it alone.
         return complex(value) if stored.kind == "c" else float(value)
     return value
 
 
-_CALLS: dict[str, Callable[..., object]] = {
+_TENSORS: dict[str, Callable[..., StoredTensor]] = {
     "torch._utils._rebuild_tensor": _tensor,
     "torch._utils._rebuild_tensor_v2": _tensor,
     "torch._utils._rebuild_tensor_v3": _tensor_with_dtype,
+    "torch._utils._rebuild_qtensor": _quantized,
+    "torch._utils._rebuild_sparse_tensor": _sparse,
+    "torch._utils._rebuild_meta_tensor_no_storage": _meta,
+    "torch._utils._rebuild_xla_tensor": _from_device,
+    "torch._utils._rebuild_device_tensor_from_numpy": _from_device,
+    "torch._utils._rebuild_device_tensor_from_cpu_tensor": _from_device,
+}
+_CALLS: dict[str, Callable[..., object]] = {
+    **_TENSORS,
     "torch._utils._rebuild_parameter": _parameter,
     "torch._utils._rebuild_parameter_with_state": _parameter,
-    "torch._tensor._rebuild_from_type_v2": _tensor_with_attributes,
+    "torch._tensor._rebuild_from_type": _subclass,
+    "torch._tensor._rebuild_from_type_v2": _subclass,
+    "torch.serialization._get_layout": lambda name: str.__str__(name),
     "torch.Size": _size,
     "torch.device": _device,
     "collections.OrderedDict": _dict,
     "collections.Counter": _dict,
+    "collections.defaultdict": lambda _factory=None: StatefulDict(),
+    "collections.deque": lambda items=(), _most=None: list(_items(items)),
+    "copyreg._reconstructor": _instance,
     "builtins.set": lambda items=(): set(map(as_key, _items(items))),
     "builtins.frozenset": lambda items=(): frozenset(map(as_key, _items(items))),
     "builtins.complex": lambda real, imaginary: complex(real, imaginary),
     "builtins.bytes": _bytes,
     "builtins.bytearray": lambda *arguments: bytearray(_bytes(*arguments)),
     "_codecs.encode": _bytes,
-    "numpy.dtype": _NumpyDType,
     "numpy.core.multiarray.scalar": _numpy_scalar,
     "numpy._core.multiarray.scalar": _numpy_scalar,
 }

@@ -1,8 +1,8 @@
 """Reads a pickle as data. `pickletools` decodes the opcodes, and a loop here builds the values.
 
 Python's own unpickler is never used: even with its globals restricted, a few bytes can make it take
-gigabytes, hash for ever or overflow the C stack. Here a global is only a name in the caller's
-table, and every step counts against a budget.
+gigabytes, hash for ever or overflow the C stack. Here a global is only a name: either one in the
+caller's table, or an `Opaque`. Every step counts against a budget.
 """
 
 from __future__ import annotations
@@ -11,11 +11,11 @@ import pickletools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from storage_core._checkpoint.text import printable, quoted
+from storage_core._checkpoint.text import printable
 from storage_core.errors import FileFormatError
 
-# A tensor takes about 35 steps.
-MOST_STEPS = 2**22
+# A tensor takes about 35 steps. A larger file may take one for every two of its bytes.
+MOST_STEPS, _MOST_STEPS_EVER = 2**22, 2**26
 _TALLEST_STACK = 2**17
 _LONGEST_KEY = 16
 _LONG_STRING = 256
@@ -29,7 +29,7 @@ _LITERALS = {
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 _SHORT_TUPLES = {"TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
 _SIZED = (str, bytes, bytearray, list, tuple, dict, set, frozenset)
-_PYTHON_2_MODULES = {"__builtin__": "builtins"}
+_PYTHON_2_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
 
 
 class Global:
@@ -42,8 +42,27 @@ class Global:
         return self.name
 
 
-class Stateful:
-    """An object that keeps the state which a pickle gives it. Dicts drop theirs."""
+class Opaque:
+    """An object of a pickle, as inert data. Its class was never imported, and nothing was run.
+
+    Attributes:
+        name: The class or function that would make it, such as "argparse.Namespace".
+        args: What that would be called with.
+        state: What the object would then be given, which is most often a dict of its attributes.
+    """
+
+    __slots__ = ("_items", "args", "name", "state")
+
+    def __init__(self, name: str, args: tuple[Any, ...] = (), state: Any = None) -> None:
+        self.name, self.args, self.state = name, args, state
+        self._items: Any = None  # What a pickle adds to it, if it is a kind of dict or list.
+
+    def __repr__(self) -> str:
+        return f"<Opaque {printable(self.name[:200])}>"
+
+
+class StatefulDict(dict[Any, Any]):
+    """One of the standard library's kinds of dict, which may have attributes too."""
 
     state: Any = None
 
@@ -55,10 +74,13 @@ class Rules(NamedTuple):
     persistent: Callable[[Any], object]
 
 
-def load(file: Any, rules: Rules) -> Any:
-    """Return the value of the next pickle in `file`, which has `read` and `readline`."""
+def load(file: Any, rules: Rules, size: int = 0) -> Any:
+    """Return the value of the next pickle in `file`, which has `read` and `readline`.
+
+    The budget grows with `size`, which is how many bytes the file takes where it is stored.
+    """
     try:
-        return _Machine(rules).run(file)
+        return _Machine(rules, min(max(MOST_STEPS, size // 2), _MOST_STEPS_EVER)).run(file)
     except FileFormatError:
         raise
     except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
@@ -68,18 +90,29 @@ def load(file: Any, rules: Rules) -> Any:
 
 
 def as_key(key: Any) -> Any:
-    """Require a key that is quick to hash, and cannot be made to collide with many others."""
-    parts = key if type(key) is tuple and len(key) <= _LONGEST_KEY else (key,)
+    """Wrap a key that is slow to hash, or could be made to collide with many others."""
+    parts = [key]
     for part in parts:
-        is_small = type(part) is int and -(2**63) <= part < 2**64
-        if not (is_small or part is None or type(part) in (str, bytes, bool, float, Global)):
-            raise FileFormatError(f"the pickle has a {type(part).__name__} as a key.")
+        if type(part) in (tuple, frozenset) and len(parts) + len(part) <= _LONGEST_KEY + 1:
+            parts += part
+        elif isinstance(part, tuple | frozenset | complex) or (
+            type(part) is int and not -(2**63) <= part < 2**64
+        ):
+            return Opaque(f"builtins.{type(key).__name__}", (key,))
     return key
 
 
+def _items_of(target: Any, kind: type) -> Any:
+    if type(target) is not Opaque:
+        return target
+    if target._items is None:
+        target._items = kind()
+    return target._items
+
+
 class _Machine:
-    def __init__(self, rules: Rules) -> None:
-        self.rules = rules
+    def __init__(self, rules: Rules, most_steps: int) -> None:
+        self.rules, self.most_steps = rules, most_steps
         self.stack: list[Any] = []
         self.marks: list[int] = []
         self.steps = 0
@@ -109,9 +142,9 @@ class _Machine:
                 stack.append(tuple([stack.pop() for _ in range(_SHORT_TUPLES[name])][::-1]))
             else:
                 self._step(name, argument)
-            if self.steps > MOST_STEPS or len(stack) + len(marks) > _TALLEST_STACK:
+            if self.steps > self.most_steps or len(stack) + len(marks) > _TALLEST_STACK:
                 raise FileFormatError(
-                    f"the pickle is too large: the limits are {MOST_STEPS} steps, and "
+                    f"the pickle is too large: the limits are {self.most_steps} steps, and "
                     f"{_TALLEST_STACK} values in one tuple."
                 )
         return stack.pop()
@@ -121,19 +154,26 @@ class _Machine:
         match name:
             case "TUPLE":
                 stack.append(tuple(self._since_mark()))
-            case "REDUCE":
+            case "REDUCE" | "NEWOBJ":
                 arguments = stack.pop()
                 stack.append(self._interned(self._call(stack.pop(), arguments)))
+            case "NEWOBJ_EX":
+                keywords, arguments = stack.pop(), stack.pop()
+                stack.append(self._opaque(stack.pop().name, (arguments, keywords)))
+            case "INST" | "OBJ":
+                items = self._since_mark()
+                function = items.pop(0) if name == "OBJ" else self._find(*argument.split(" ", 1))
+                stack.append(self._call(function, tuple(items)))
             case "INT" | "LONG" | "LONG1" | "LONG4":
                 if argument.bit_length() > _MOST_INTEGER_BITS:
                     raise ValueError(f"an integer has more than {_MOST_INTEGER_BITS} bits")
                 stack.append(argument)
             case "BINPERSID":
                 stack.append(self.rules.persistent(stack.pop()))
-            case "GLOBAL" | "INST":
+            case "GLOBAL":
                 stack.append(self._find(*argument.split(" ", 1)))
-                if name == "INST":
-                    raise ValueError("it builds an instance")
+            case "EXT1" | "EXT2" | "EXT4":
+                stack.append(self._opaque(f"copyreg.extension_{argument}"))
             case "STACK_GLOBAL":
                 attribute = stack.pop()
                 stack.append(self._find(stack.pop(), attribute))
@@ -142,10 +182,11 @@ class _Machine:
                 stack.append({"EMPTY_DICT": dict, "EMPTY_LIST": list, "EMPTY_SET": set}[name]())
             case "SETITEM" | "SETITEMS":
                 items = [stack.pop(-2), stack.pop()] if name == "SETITEM" else self._since_mark()
-                dict.update(stack[-1], zip(map(as_key, items[::2]), items[1::2], strict=True))
+                pairs = zip(map(as_key, items[::2]), items[1::2], strict=True)
+                dict.update(_items_of(stack[-1], dict), pairs)
             case "APPEND" | "APPENDS":
                 items = [stack.pop()] if name == "APPEND" else self._since_mark()
-                list.extend(stack[-1], items)
+                list.extend(_items_of(stack[-1], list), items)
             case "ADDITEMS":
                 items = self._since_mark()
                 set.update(stack[-1], map(as_key, items))
@@ -154,13 +195,17 @@ class _Machine:
                 stack.append(frozenset(map(as_key, self._since_mark())))
             case "BUILD":
                 state = stack.pop()
-                if isinstance(stack[-1], Stateful):
+                if isinstance(stack[-1], Opaque | StatefulDict):
                     stack[-1].state = state
                 elif type(stack[-1]) is not dict:
                     raise ValueError(f"it sets the state of a {type(stack[-1]).__name__}")
             case "BINSTRING" | "SHORT_BINSTRING":  # Python 2's text and bytes alike.
                 text = argument.encode("latin-1").decode("utf-8", "surrogateescape")
                 stack.append(self._interned(text))
+            case "POP":  # These two end a tuple that holds itself.
+                stack.pop()
+            case "POP_MARK":
+                self._since_mark()
             case "PROTO" | "FRAME" | "STOP":
                 pass
             case _:
@@ -178,23 +223,24 @@ class _Machine:
         del self.stack[mark:]
         return items
 
-    def _find(self, module: Any, attribute: Any) -> Global:
+    def _find(self, module: Any, attribute: Any) -> Global | Opaque:
         if type(module) is not str or type(attribute) is not str:
             raise ValueError("a global has no name")
         name = f"{_PYTHON_2_MODULES.get(module, module)}.{attribute}"
-        if name in self.rules.globals:
-            return self.rules.globals[name]
-        # A pickle names os.system by the module that holds it on the system that wrote it.
-        alias = f" (os.{printable(attribute[:80])})" if module in ("posix", "nt") else ""
-        raise FileFormatError(
-            f"the pickle needs {quoted(name)}{alias}, which is no tensor or plain value, and "
-            "nothing in a file is ever run. If you trust the file, load it with torch and save "
-            "only its state_dict()."
-        )
+        self.steps += len(name) // 32
+        return self.rules.globals.get(name) or self._opaque(name)
+
+    def _opaque(self, name: str, arguments: tuple[Any, ...] = ()) -> Opaque:
+        self.steps += 2
+        return Opaque(name, arguments)
 
     def _call(self, function: Any, arguments: Any) -> object:
-        if type(function) is not Global or function.call is None or type(arguments) is not tuple:
+        if type(function) not in (Global, Opaque) or type(arguments) is not tuple:
             raise ValueError("it calls what is not a function")
+        if type(function) is Opaque and (function.args or function.state is not None):
+            return self._opaque("operator.call", (function, arguments))
+        if type(function) is Opaque or function.call is None:
+            return self._opaque(function.name, arguments)
         # A pickle could pass one large value again and again, to have it copied each time.
         for argument in arguments[:2]:
             if isinstance(argument, _SIZED):
