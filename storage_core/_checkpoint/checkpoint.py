@@ -42,7 +42,7 @@ def load(
         path: A file, an index of shards or their folder: as a path, as `hf://org/repo`, or as any
             other URL. Or a seekable binary file.
         device: Where to. "meta" reads only the headers, and counts the memory that it would take.
-        dtype: What to convert the floating tensors to, and to decode scaled fp8 and GGUF's to.
+        dtype: What to convert the floating tensors to, and to decode quantized ones to.
         names: The tensors to read. None means all or, with `into`, those that it names.
         mmap: Map local files instead of reading them, on cpu only. The tensors are read-only, and
             the files must not be changed in place while they live.

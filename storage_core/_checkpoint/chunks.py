@@ -14,7 +14,7 @@ from typing import NamedTuple, TypeAlias
 from storage_core._base import layout
 from storage_core._base.layout import Axes
 from storage_core._base.sizes import ALIGNMENT, aligned
-from storage_core._checkpoint.formats.entries import Entry, is_packed
+from storage_core._checkpoint.formats.entries import Entry, is_packed, moved, stored_shape
 from storage_core._checkpoint.sources.base import Source
 from storage_core._copy.staging import CHUNK_BYTES, chunk_bytes
 from storage_core._copy.streaming import can_receive_in_place
@@ -27,8 +27,8 @@ Job: TypeAlias = tuple[Entry, StridedView]
 # One system call reads a chunk, and takes a limited number of buffers: a part and a gap for each.
 _MOST_PARTS = 256
 _MOST_RUNS = 2**14
-# The gguf package makes several temporary arrays, which are fastest if they fit the cache.
-_MOST_DECODED = 2**18
+# Decoding needs memory beside its staging buffers, so those are smaller.
+_MOST_DECODING_ROOM = CHUNK_BYTES // 4
 _new = tuple.__new__  # Twice as fast as calling a NamedTuple.
 
 
@@ -96,12 +96,21 @@ def is_direct(entry: Entry, target: StridedView) -> bool:
     return is_plain and target.is_contiguous and target.allocation.context.is_host
 
 
+def is_decoded(entry: Entry) -> bool:
+    return entry.encoding is not None or entry.scaling is not None
+
+
+def _room_for(entry: Entry, most_room: int) -> int:
+    is_cut_small = is_decoded(entry) and not entry.source.is_remote
+    return min(most_room, _MOST_DECODING_ROOM) if is_cut_small else most_room
+
+
 def _join(source: Source, parts: Iterator[Part], joins: bool, most_room: int) -> list[Chunk]:
     chunks: list[Chunk] = []
     gap, members, last_context = small_gap(source), list[Part](), None
     end = total = needed = 0
     for part in parts:
-        _, start, nbytes, target, runs, room = part
+        entry, start, nbytes, target, runs, room = part
         total, needed, context = total + nbytes, needed + room, target.allocation.context
         is_alone = runs is not None or not (room or context.is_host) or not joins
         if (
@@ -109,7 +118,7 @@ def _join(source: Source, parts: Iterator[Part], joins: bool, most_room: int) ->
             or context is not last_context
             or not 0 <= start - end <= gap
             or total > CHUNK_BYTES
-            or needed > most_room
+            or (needed and needed > _room_for(entry, most_room))
             or len(members) == _MOST_PARTS
         ):
             members, total, needed = [], nbytes, room
@@ -124,7 +133,8 @@ def _parts(jobs: list[Job], is_new: bool, most_room: int) -> Iterator[Part]:
     for entry, target in jobs:
         is_plain = target.dtype is entry.dtype and target.is_contiguous and not entry.fixes
         if not is_plain or not (entry.strides is None or is_packed(entry)):
-            yield from _cut(entry, target, most_room)
+            cut = _cut if entry.scaling is None else _cut_scaled
+            yield from cut(entry, target, _room_for(entry, most_room))
         elif entry.nbytes <= CHUNK_BYTES and target.allocation.context.is_host:
             yield _new(Part, (entry, entry.start, entry.nbytes, target, None, 0))
         else:
@@ -149,8 +159,7 @@ def _cut(entry: Entry, target: StridedView, most_room: int) -> Iterator[Part]:
         inner = (elements,), steps[-1:]
         shape, steps = (*shape[:-1], shape[-1] // elements), (*steps[:-1], steps[-1] * elements)
         strides = (*(stride // elements for stride in strides[:-1]), 1)
-    in_file_order = layout.simplify_pair if entry.scaling is None else _sorted_pair
-    shape, first, strides, target_first, steps = in_file_order(shape, strides, steps)
+    shape, first, strides, target_first, steps = layout.simplify_pair(shape, strides, steps)
 
     is_solid = strides in ((), (1,))
     is_ready = is_solid and target.dtype is entry.dtype and target.is_contiguous
@@ -158,19 +167,10 @@ def _cut(entry: Entry, target: StridedView, most_room: int) -> Iterator[Part]:
     ready = (
         0 if context.is_host or (is_ready and steps in ((), (1,))) else elements * target.itemsize
     )
-    if entry.scaling is not None:  # It is decoded in the order of the file, and then put in order.
+    if entry.encoding is not None:  # It is decoded in the order of the file, and then put in order.
         ready *= 2
-    most = (most_room - 3 * ALIGNMENT) // (unit + ready)
-    most = most // ALIGNMENT * ALIGNMENT or most
-    if entry.encoding is not None:
-        most = min(most, _MOST_DECODED // elements)
-    # Rows that a slice skips are not read. Between columns, it is faster to read through a gap.
-    gap = small_gap(entry.source) if entry.skips_rows else entry.source.request_bytes
-    separate = _separate_axes(shape, strides, gap // unit)
-    block = _block(shape, strides, separate, most)
-
-    for index in itertools.product(*map(range, [0] * len(shape), shape, block)):
-        lengths = tuple(min(b, n - i) for b, n, i in zip(block, shape, index, strict=True))
+    separate = _separate_axes(shape, strides, _gap(entry) // unit)
+    for index, lengths in _boxes(shape, strides, separate, most_room, unit + ready):
         start = entry.start + (first + _dot(index, strides)) * unit
         view = target.at(target_first + _dot(index, steps), lengths + inner[0], steps + inner[1])
         nbytes = math.prod(lengths) * unit
@@ -180,11 +180,51 @@ def _cut(entry: Entry, target: StridedView, most_room: int) -> Iterator[Part]:
             runs = _runs(lengths, strides, separate, unit)
             arrived = len(runs.offsets) * runs.nbytes
         room = aligned(arrived) + aligned(math.prod(lengths) * ready)
-        if entry.scaling is None:
-            yield Part(entry, start, nbytes, view, runs, room)
-        else:
-            box = entry._replace(start=start, nbytes=nbytes, shape=lengths, strides=strides)
-            yield Part(box, start, nbytes, view, runs, room + ALIGNMENT)
+        yield Part(entry, start, nbytes, view, runs, room + (ALIGNMENT if inner[0] else 0))
+
+
+def _cut_scaled(entry: Entry, target: StridedView, most_room: int) -> Iterator[Part]:
+    """Cut a scaled weight into boxes, each with an Entry of its own that finds its scales."""
+    per_byte = 1 if entry.encoding is None else entry.encoding.elements
+    strides = entry.strides or layout.c_strides(entry.shape)
+    shape, first, strides, target_first, steps = _sorted_pair(entry.shape, strides, target.strides)
+    if not shape or (per_byte > 1 and strides[-1] % per_byte == 0):
+        # Only the last axis of FP4 may step within bytes, and there always is a last axis.
+        shape, strides, steps = (*shape, 1), (*strides, 1), (*steps, 1)
+    # For a device it is decoded in the order of the file, and then put in order.
+    ready = 0 if target.allocation.context.is_host else 2 * target.itemsize
+    separate = _separate_axes(shape, strides, _gap(entry) * per_byte)
+    separate = min(separate, len(shape) - (per_byte > 1))
+    byte_strides = strides if per_byte == 1 else (*(s // per_byte for s in strides[:-1]), 1)
+    for index, lengths in _boxes(shape, strides, separate, most_room, 1 + ready):
+        count = math.prod(lengths)
+        box = moved(entry, first + _dot(index, strides))._replace(shape=lengths, strides=strides)
+        view = target.at(target_first + _dot(index, steps), lengths, steps)
+        stored, runs = stored_shape(box), None
+        arrived = nbytes = count // per_byte
+        if math.prod(stored) != nbytes or layout.simplify(stored, byte_strides)[1] not in (
+            (),
+            (1,),
+        ):
+            runs = _runs(stored, byte_strides, separate, 1)
+            arrived = len(runs.offsets) * runs.nbytes
+        room = aligned(arrived) + aligned(count * ready) + ALIGNMENT
+        yield Part(box, box.start, nbytes, view, runs, room)
+
+
+def _gap(entry: Entry) -> int:
+    """Rows that a slice skips are not read. Between columns, it is faster to read through a gap."""
+    return small_gap(entry.source) if entry.skips_rows else entry.source.request_bytes
+
+
+def _boxes(
+    shape: Axes, strides: Axes, separate: int, room: int, unit_room: int
+) -> Iterator[tuple[Axes, Axes]]:
+    """Give the first index and the shape of each part that fits the room."""
+    most = (room - 3 * ALIGNMENT) // unit_room
+    block = _block(shape, strides, separate, most // ALIGNMENT * ALIGNMENT or most)
+    for index in itertools.product(*map(range, [0] * len(shape), shape, block)):
+        yield index, tuple(min(b, n - i) for b, n, i in zip(block, shape, index, strict=True))
 
 
 def _sorted_pair(shape: Axes, strides: Axes, others: Axes) -> tuple[Axes, int, Axes, int, Axes]:

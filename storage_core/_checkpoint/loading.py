@@ -16,9 +16,10 @@ from storage_core._base import dtypes
 from storage_core._base.device import DeviceLike
 from storage_core._base.dtypes import DType, DTypeLike
 from storage_core._base.sizes import format_bytes
-from storage_core._checkpoint import scales, selecting, targets
+from storage_core._checkpoint import decoding, scales, selecting, targets
 from storage_core._checkpoint.chunks import Job
 from storage_core._checkpoint.formats.entries import Entry, is_packed
+from storage_core._checkpoint.quantized import Quantized
 from storage_core._checkpoint.reading import read_all
 from storage_core._checkpoint.shards import Shards
 from storage_core._checkpoint.sources.base import Mapper
@@ -29,13 +30,10 @@ from storage_core._memory.view import StridedView, packed_view
 from storage_core._placement.allocating import allocate
 from storage_core._placement.devices import get_context
 from storage_core.errors import (
-    DTypeMismatchError,
     FileFormatError,
     InvalidArgumentError,
     OutOfMemoryError,
 )
-
-_DECODED = ("float16", "bfloat16", "float32", "float64")
 
 
 class Load:
@@ -69,8 +67,6 @@ class Load:
         self._into = selecting.as_mapping(into, "into")
         self._names = selecting.as_names(into if names is None else names)
         self._done = self._total = 0
-        self._uncast: set[str] = set()  # Scales and packed codes, which `dtype` leaves alone.
-        self._applied: set[str] = set()  # The scales that decoding reads.
 
     def run(self, shards: Shards) -> dict[str, Tensor]:
         if self._mmap and not shards.folder.is_local:
@@ -78,6 +74,7 @@ class Load:
                 f"mmap=True needs the path of a local file, which {printable(shards.name)} is not."
             )
         given = self._import_targets()
+        self._quantized = quantized = Quantized(shards, self._dtype, given)
         entries = self._describe(shards, given)
         self._total = sum([entry.nbytes for entry in entries.values()])
         mapped = self._map(entries, given) if self._mmap else {}
@@ -92,7 +89,7 @@ class Load:
                 read_all(jobs, self._report)
             if self._done < self._total:  # What is mapped, or is on meta.
                 self._report(self._total - self._done)
-            shards.require_unchanged(entries.keys() | self._applied if self._applied else entries)
+            shards.require_unchanged(quantized.stored_names(entries))
             views = fresh
             if given or mapped:
                 views = fresh | given | mapped
@@ -113,16 +110,15 @@ class Load:
 
     def _describe(self, shards: Shards, given: dict[str, StridedView]) -> dict[str, Entry]:
         """Return the elements to read for each name, and fit the `given` views to them."""
-        absent = [name for name in self._names or () if not shards.has(name)]
+        quantized = self._quantized
+        entries = quantized.entries(self._names)
+        if renamed := quantized.renamed:
+            self._names = self._names and [renamed.get(name, name) for name in self._names]
+            self._slices = {renamed.get(name, name): key for name, key in self._slices.items()}
+        absent = [name for name in self._names or () if name not in entries]
         for name in (*absent, *self._slices):
-            if name not in given and not shards.has(name):
+            if not (name in given or name in entries or quantized.is_known(name)):
                 raise selecting.no_such_tensor(shards, name)
-        if self._names is None:
-            entries = shards.entries()
-        else:
-            entries = {name: shards.entry(name) for name in self._names if shards.has(name)}
-        if self._dtype is not None or given:
-            self._apply_scales(shards, entries, given)
         encoded = [name for name, entry in entries.items() if entry.encoding is not None]
         for name in dict.fromkeys((*encoded, *self._slices, *given)):
             if name in entries:
@@ -137,52 +133,6 @@ class Load:
                     entries.pop(name, None)
         return entries
 
-    def _apply_scales(
-        self, shards: Shards, entries: dict[str, Entry], given: dict[str, StridedView]
-    ) -> None:
-        """Have each scaled weight that is to change its dtype decoded, and each scale kept."""
-        for name, entry in entries.items():
-            stored, wanted = entry.dtype, given[name].dtype if name in given else self._dtype
-            if stored is None or wanted is None or wanted is stored:
-                continue
-            if scales.is_scale(shards, name):
-                self._uncast.add(name)
-                is_exact = wanted.kind == "f" and wanted.itemsize > max(stored.itemsize, 2)
-                if name in given and not is_exact:
-                    raise DTypeMismatchError(
-                        f"The scale {quoted(name)} is {stored}, and its target in `into` is "
-                        f"{wanted}. A scale is never rounded: give it a target of its own dtype.",
-                        wanted,
-                        stored,
-                    )
-            elif shards.has(scale_name := f"{name}.absmax"):
-                # bitsandbytes may keep its 4-bit codes in a tensor of any dtype.
-                self._uncast.add(name)
-                if name in given:
-                    raise DTypeMismatchError(
-                        f"Tensor {quoted(name)} holds packed codes for {quoted(scale_name)}, "
-                        f"which we do not decode. Give it a {stored} target, not {wanted}.",
-                        wanted,
-                        stored,
-                    )
-            elif scales.is_fp8(stored) and (scale := scales.scale_of(shards, name)):
-                if dtypes.name_of(wanted) not in _DECODED:
-                    raise InvalidArgumentError(
-                        f"Tensor {quoted(name)} cannot become {wanted}, which its scale "
-                        f"{quoted(scale.name)} was not made for. Load it as {stored}, or decode "
-                        f"it to one of {', '.join(_DECODED)}."
-                    )
-                if name in given and scale.name in given:
-                    raise InvalidArgumentError(
-                        f"Tensor {quoted(name)} is decoded for its {wanted} target, so a target "
-                        f"for {quoted(scale.name)} would have that scale applied twice. Leave the "
-                        f"scale out of `into`, or give the weight a {stored} target."
-                    )
-                entries[name] = scales.scaled(shards, name, scale)
-                self._applied.add(scale.name)
-        for name in self._applied if self._names is None else ():
-            del entries[name]
-
     def _refine(self, name: str, entry: Entry, given: dict[str, StridedView]) -> Entry:
         encoding, target = entry.encoding, given.get(name)
         if encoding is not None and encoding.problem is not None:
@@ -193,13 +143,13 @@ class Load:
         with selecting.naming(name):
             if name in self._slices:
                 entry = selecting.sliced(entry, self._slices[name])
-            if encoding is not None:
+            if encoding is not None and entry.scaling is None:
                 wanted = self._dtype if target is None else target.dtype
                 context = self._context if target is None else target.allocation.context
                 if encoding.decoder is None or wanted is None or not dtypes.is_floating(wanted):
                     entry = selecting.as_bytes(entry)
                 elif not context.is_meta:
-                    encoding.decoder()
+                    decoding.require_decoder(encoding)
             if target is not None:
                 given[name] = targets.fitted(target, self._into[name], entry)
         return entry
@@ -257,7 +207,8 @@ class Load:
             assert wanted is not None
             return wanted
         converts = dtypes.is_floating(stored) and dtypes.name_of(stored) != scales.EXPONENTS
-        return wanted if wanted is not None and converts and name not in self._uncast else stored
+        is_cast = converts and name not in self._quantized.uncast
+        return wanted if wanted is not None and is_cast else stored
 
     def _report(self, nbytes: int) -> None:
         self._done += nbytes

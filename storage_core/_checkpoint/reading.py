@@ -8,20 +8,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
-import numpy as np
-
 from storage_core._base import layout
 from storage_core._base.dtypes import DType
 from storage_core._base.sizes import aligned
-from storage_core._checkpoint import chunks, decoding, workers
+from storage_core._checkpoint import chunks, decoding, scale_pages, workers
 from storage_core._checkpoint.chunks import Chunk, Job, Part
+from storage_core._checkpoint.formats.entries import stored_shape
 from storage_core._checkpoint.sources.base import Source
 from storage_core._copy import staging, streaming, transfers
 from storage_core._copy.conversion import convert_beyond_link
 from storage_core._copy.operations import copy
 from storage_core._copy.routes import OWN_BUFFER
 from storage_core._copy.staging import CHUNK_BYTES, MOST_CHUNKS
-from storage_core._interop.external import wrap_array
 from storage_core._memory import ordering
 from storage_core._memory.view import BYTE, StridedView, packed_view
 from storage_core._placement.access import Access, guarded
@@ -39,7 +37,7 @@ def read_all(jobs: list[Job], report: Callable[[int], None], *, is_new: bool = F
     """
     planned: list[Job] = []
     transposed: list[Job] = []
-    is_guarded = is_tight = is_queued = False
+    is_guarded = is_tight = is_queued = is_scaled = False
     for job in jobs:
         target = job[1]
         allocation = target.allocation
@@ -52,6 +50,7 @@ def read_all(jobs: list[Job], report: Callable[[int], None], *, is_new: bool = F
             transfers.count(context, target.nbytes, 0)
         elif target.nbytes:
             is_queued = is_queued or not context.is_host
+            is_scaled = is_scaled or job[0].scaling is not None
             is_whole = not context.is_host and _is_large_and_transposed(job)
             (transposed if is_whole else planned).append(job)
 
@@ -63,6 +62,8 @@ def read_all(jobs: list[Job], report: Callable[[int], None], *, is_new: bool = F
                 guarded(access, _read, chunk, source, bring_back=True)
                 yield chunk.nbytes
 
+    if is_scaled:
+        planned = scale_pages.share_scales(planned)
     tasks = chunks.plan(planned, joins=not is_tight, is_new=is_new)
     threads = 1 if is_guarded or is_tight or len(tasks) < 2 else _threads(tasks)
     workers.share(tasks, work, report, threads)
@@ -156,7 +157,7 @@ def _read_staged(chunk: Chunk, source: Source) -> None:
             if arrived is target:
                 continue
             values = _values(part, arrived)
-            if part.entry.scaling is not None:
+            if chunks.is_decoded(part.entry):
                 if context.is_host:
                     decoding.decode(part.entry, values, target)
                     continue
@@ -176,18 +177,22 @@ def _read_staged(chunk: Chunk, source: Source) -> None:
 
 
 def _values(part: Part, arrived: StridedView) -> StridedView:
-    """Return the elements of a part in the order of its target, from the bytes that were read."""
+    """Return the elements of a part in the order of its target, or the bytes that encode them."""
     entry, runs = part.entry, part.runs
-    if entry.encoding is None:
-        for fix in entry.fixes:
-            fix(arrived.unowned_array(arrived.dtype))
-        return arrived if runs is None else arrived.at(0, runs.shape, runs.strides)
-    assert entry.encoding.decoder is not None
-    if runs is not None:
+    for fix in entry.fixes:
+        fix(arrived.unowned_array(arrived.dtype))
+    if entry.encoding is not None and entry.scaling is None:
         unit = entry.encoding.nbytes
-        arrived = arrived.at(0, (*runs.shape, unit), (*(s * unit for s in runs.strides), 1))
-    blocks = np.ravel(arrived.unowned_array(BYTE))
-    return wrap_array(entry.encoding.decoder()(blocks))[0]
+        if runs is not None:
+            return arrived.at(0, (*runs.shape, unit), (*(s * unit for s in runs.strides), 1))
+        shape = (*part.target.shape[:-1], unit)
+    elif runs is not None:
+        return arrived.at(0, runs.shape, runs.strides)
+    elif entry.scaling is not None:
+        shape = stored_shape(entry)
+    else:
+        return arrived
+    return arrived.at(0, shape, layout.c_strides(shape))
 
 
 def _in_order_of(target: StridedView, values: StridedView) -> tuple[StridedView, StridedView]:

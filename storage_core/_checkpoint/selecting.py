@@ -11,7 +11,7 @@ from typing import Any
 
 from storage_core._base import layout
 from storage_core._base.indexing import select
-from storage_core._checkpoint.formats.entries import Encoding, Entry
+from storage_core._checkpoint.formats.entries import Encoding, Entry, moved
 from storage_core._checkpoint.shards import Shards
 from storage_core._checkpoint.text import printable, quoted
 from storage_core._memory.view import BYTE
@@ -66,6 +66,8 @@ def sliced(entry: Entry, key: object) -> Entry:
     if encoding is None:
         assert entry.dtype is not None
         skipped, nbytes = offset * entry.dtype.itemsize, count * entry.dtype.itemsize
+    elif entry.scaling is not None:  # FP4 that is to be decoded can be cut anywhere.
+        entry, skipped, nbytes = moved(entry, offset), 0, -(-count // 2)
     else:
         if shape[-1:] != entry.shape[-1:] or strides[-1:] != (1,):
             raise InvalidArgumentError(

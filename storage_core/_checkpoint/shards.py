@@ -45,6 +45,7 @@ class Shards:
         self._unread_splits: list[str] = []
         self._split_count = 1
         self._side_files: dict[str, Any] = {}
+        self._metadata_keys: dict[str, set[str]] = {}
         self._is_one_file = self._is_closed = False
         rival = None
         if name is None:
@@ -93,6 +94,13 @@ class Shards:
         if self._is_one_file:
             return self.first().entries.copy()
         return {name: self.entry(name) for name in self.names()}
+
+    def metadata_keys(self, tensor: str) -> set[str]:
+        """Return the keys of the metadata in a tensor's file."""
+        home = self._homes[tensor]
+        if home not in self._metadata_keys:
+            self._metadata_keys[home] = set(self._header(home).metadata())
+        return self._metadata_keys[home]
 
     def config(self) -> Any:
         """Return what the `config.json` beside the checkpoint holds, or None without one."""

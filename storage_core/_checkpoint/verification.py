@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 
 import numpy as np
@@ -9,8 +10,10 @@ import numpy as np
 from storage_core._api.tensor import Tensor
 from storage_core._base import layout
 from storage_core._base.dtypes import NDArray
-from storage_core._checkpoint import scales
+from storage_core._checkpoint import fp4, scales
 from storage_core._checkpoint.checkpoint import Checkpoint
+from storage_core._checkpoint.scales import Scale
+from storage_core.errors import InvalidArgumentError
 
 _CHUNK_ELEMENTS = 1 << 22
 
@@ -23,40 +26,64 @@ def differences(file: Checkpoint, tensors: Mapping[str, Tensor]) -> Iterator[str
 
 
 def _matches(file: Checkpoint, name: str, tensor: Tensor) -> bool:
-    info = file[name]
-    is_decoded = info.encoding is not None and tensor.dtype != np.uint8
-    if info.encoding is None:
-        keys = [_key(*piece) for piece in layout.pieces(info.shape, _CHUNK_ELEMENTS)]
-    elif tensor.ndim == len(info.shape) > 1:  # The rows of an encoded tensor cannot be cut.
-        rows = max(_CHUNK_ELEMENTS // max(info.shape[-1], 1), 1)
-        keys = [_key(*piece) for piece in layout.pieces(info.shape[:-1], rows)]
+    name = fp4.stored_name(file._shards, name)
+    entry, scale = file._shards.entry(name), None
+    is_changed = tensor.dtype != (entry.dtype or np.uint8)
+    if is_changed and scales.is_fp8(entry.dtype):
+        scale = scales.scale_of(file._shards, name)
+    elif is_changed and fp4.may_hold_codes(entry):
+        scale = fp4.scale_of(file._shards, name)
+    is_fp4 = scale is not None and not scales.is_fp8(entry.dtype)
+    shape = tensor.shape if is_fp4 else entry.shape
+    if entry.encoding is None and not is_fp4:
+        keys = [_key(*piece) for piece in layout.pieces(shape, _CHUNK_ELEMENTS)]
+    elif tensor.ndim == len(shape) > 1:  # The rows of an encoded tensor cannot be cut.
+        rows = max(_CHUNK_ELEMENTS // max(shape[-1], 1), 1)
+        keys = [_key(*piece) for piece in layout.pieces(shape[:-1], rows)]
     else:
         keys = [()]
-    is_converted_fp8 = scales.is_fp8(info.dtype) and tensor.dtype != info.dtype
-    scale = scales.scale_of(file._shards, name) if is_converted_fp8 else None
-    grid = None if scale is None else file.load(names=scale.name)[scale.name].numpy()
+    grids = file.load(names=[s.name for s in (scale, scale.second) if s]) if scale else {}
     for key in keys:
         slices = {name: key} if key else None
-        stored = file.load("cpu", "float32" if is_decoded else None, names=name, slices=slices)
-        expected = stored[name].numpy()
-        if scale is not None and grid is not None:
-            expected = _times_scales(expected, key, grid, scale.block)
+        expected = file.load(names=name, slices=slices)[name].numpy()
+        if scale is not None:
+            if is_fp4:
+                expected, key = _unpacked(expected, len(key)), (*key, slice(0, shape[-1]))
+            with np.errstate(all="ignore"):
+                expected = np.asarray(expected.astype(np.float32) * _factors(scale, grids, key))
+        elif is_changed and entry.encoding is not None and entry.encoding.decoder is not None:
+            try:
+                values = entry.encoding.decoder()(expected.ravel())
+                expected = values.reshape(*expected.shape[:-1], shape[-1])
+            except InvalidArgumentError:  # Without the gguf package, only the kernels can decode.
+                expected = file.load("cpu", "float32", names=name, slices=slices)[name].numpy()
         if not _agree(tensor[key].to_numpy(), expected, is_computed=scale is not None):
             return False
     return True
 
 
-def _times_scales(
-    codes: NDArray, key: tuple[slice, ...], grid: NDArray, block: layout.Axes
-) -> NDArray:
+def _unpacked(pairs: NDArray, outer_axes: int) -> NDArray:
+    """Work out each E2M1 value from its bits, which is not how the decoder finds it."""
+    codes = np.stack([pairs & 15, pairs >> 4], axis=-1)
+    exponent, fraction = codes >> 1 & 3, (codes & 1) * np.float32(0.5)
+    size = np.where(exponent == 0, fraction, (1 + fraction) * (1 << exponent) / 2)
+    shape = (*codes.shape[:outer_axes], math.prod(codes.shape[outer_axes:]))
+    return np.asarray(np.where(codes & 8, -size, size)).reshape(shape)
+
+
+def _factors(scale: Scale, grids: Mapping[str, Tensor], key: tuple[slice, ...]) -> NDArray:
     """Look each element's scale up by its index, which is not how the decoder finds it."""
-    grid = grid.reshape((*grid.shape, *[1] * codes.ndim)[: codes.ndim])
-    cells = [np.arange(s.start, s.stop) // size for s, size in zip(key, block, strict=True)]
+    grid = grids[scale.name].numpy()
+    grid = grid.reshape((*grid.shape, *[1] * len(key))[: len(key)])
+    cells = [np.arange(s.start, s.stop) // size for s, size in zip(key, scale.block, strict=True)]
     factors = grid[np.ix_(*cells)]
     if factors.dtype == np.uint8:
         factors = np.where(factors == 255, np.nan, 2.0 ** (factors.astype(np.float64) - 127))
-    with np.errstate(all="ignore"):
-        return np.asarray(codes.astype(np.float32) * factors.astype(np.float32))
+    factors = factors.astype(np.float32)
+    if scale.second is None:
+        return factors
+    apply = np.divide if scale.second.name.endswith(scales.DIVISOR) else np.multiply
+    return np.asarray(apply(factors, _factors(scale.second, grids, key)))
 
 
 def _key(index: layout.Axes, lengths: layout.Axes) -> tuple[slice, ...]:

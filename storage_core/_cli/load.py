@@ -13,6 +13,7 @@ from storage_core._base import dtypes
 from storage_core._base.device import Device
 from storage_core._base.sizes import format_bytes
 from storage_core._checkpoint import Checkpoint
+from storage_core._checkpoint.fp4 import stored_name
 from storage_core._checkpoint.text import printable, quoted
 from storage_core._checkpoint.verification import differences
 from storage_core.errors import InvalidArgumentError, StorageError
@@ -83,7 +84,7 @@ def _print_table(file: Checkpoint, tensors: dict[str, Tensor]) -> None:
     names = [printable(name) for name in tensors]
     width = min(max(map(len, names), default=0), _WIDEST_NAME)
     for shown, (name, tensor) in zip(names, tensors.items(), strict=True):
-        size, info = format_bytes(tensor.storage.nbytes), file[name]
+        size, info = format_bytes(tensor.storage.nbytes), file[stored_name(file._shards, name)]
         row = f"{shown:<{width}}  {tensor.dtype.name:<15} {size:>10}  {list(tensor.shape)}"
         print(row if info.encoding is None else f"{row}  from {info.encoding} {list(info.shape)}")
 

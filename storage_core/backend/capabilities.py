@@ -257,6 +257,37 @@ class BatchCopy(Protocol):
         """
 
 
+class Decode(Protocol):
+    """Decodes quantized weights for a load. Only the kind `cpu` is asked, by many threads at once.
+
+    Values are computed in float32 and rounded once to `dtype`. The buffers are flat bytes of just
+    the size needed, and do not overlap. Decline every dtype and encoding that you do not know.
+    """
+
+    def decode_blocks(
+        self, target: memoryview, dtype: str, source: memoryview, encoding: str
+    ) -> NotImplementedType | None:
+        """Decode whole blocks of a GGUF type, such as "Q4_K", to the bits of the gguf package."""
+
+    def decode_scaled(
+        self,
+        target: memoryview,
+        dtype: str,
+        source: memoryview,
+        encoding: str,
+        scales: memoryview,
+        shape: tuple[int, int],
+        block: tuple[int, int],
+        origin: tuple[int, int],
+    ) -> NotImplementedType | None:
+        """Multiply rows of codes by their scales. Each pair is (rows, columns).
+
+        `encoding` is an fp8 dtype, or "float4_e2m1fn": two codes in a byte, the low nibble first,
+        in rows of whole bytes. The codes have `shape`, and begin at `origin` within their first
+        `block`. `scales` has a float32 for each block that they touch, in C order.
+        """
+
+
 class Compiler(Protocol):
     """Says whether the driver can build the kernels behind the fast paths."""
 

@@ -5,6 +5,8 @@ import gc
 import pytest
 
 import storage_core as sc
+from storage_core._placement.devices import host_context
+from storage_core.backend import Decode
 from tests.checkpoint.samples import DEVICES, MIB, noise, oracle
 from tests.support import cuda_simulator
 from tests.support.parts import need_device
@@ -21,6 +23,16 @@ def device(request):
     yield need_device(request.param)
     sc.set_limit(request.param, None)
     assert not cuda_simulator.Violation.seen
+
+
+@pytest.fixture(params=["kernels", "no kernels"])
+def kernels(request, monkeypatch):
+    """Decode with the cpu plugin's kernels, and again with the fallbacks. Say which it is."""
+    if request.param == "no kernels":
+        monkeypatch.setitem(host_context().capabilities, Decode, None)
+    elif host_context().capabilities[Decode] is None:
+        pytest.skip("the cpu backend in use has no kernels")
+    return request.param == "kernels"
 
 
 @pytest.fixture

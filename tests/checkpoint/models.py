@@ -13,11 +13,12 @@ def _config(name):
         return json.load(file)
 
 
-def write_smollm_gguf(path):
+def write_smollm_gguf(path, layers=None):
     """Write it in float16 with its vocabulary, under the names that llama.cpp knows."""
     gguf, config, tokenizer = need_module("gguf"), _config("config.json"), _config("tokenizer.json")
+    layers = layers or config["num_hidden_layers"]
     writer = gguf.GGUFWriter(path, "llama")
-    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_block_count(layers)
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
     writer.add_feed_forward_length(config["intermediate_size"])
@@ -29,10 +30,11 @@ def write_smollm_gguf(path):
     writer.add_token_list(sorted(vocabulary, key=vocabulary.get))
     writer.add_token_types([gguf.TokenType.NORMAL] * len(vocabulary))
     writer.add_token_merges([m if isinstance(m, str) else " ".join(m) for m in merges])
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, layers)
     for name, tensor in sc.load(need_checkpoint(SMOLLM), dtype="float16").items():
         array = tensor.numpy() if tensor.ndim > 1 else tensor.numpy().astype(np.float32)
-        writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), array)
+        if known := names.get_name(name, try_suffixes=[".weight"]):
+            writer.add_tensor(known, array)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

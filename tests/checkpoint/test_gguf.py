@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import storage_core as sc
+from storage_core._checkpoint.verification import differences
 from tests.checkpoint.samples import contents, noise
 from tests.checkpoint.writers import write_gguf
 from tests.support.parts import need_module
@@ -15,6 +16,7 @@ gguf = need_module("gguf")
 TYPES = gguf.GGMLQuantizationType
 # The package has Q8_1's size wrong.
 QUANTIZED = [t.name for t, (n, _) in gguf.GGML_QUANT_SIZES.items() if n > 1 and t.name != "Q8_1"]
+WITH_KERNELS = ["Q4_0", "Q8_0", "Q4_K", "Q5_K", "Q6_K"]
 VALUES = np.random.default_rng(0).normal(size=(3, 700, 256)).astype(np.float32)
 Q8 = gguf.quantize(VALUES, TYPES.Q8_0)
 DECODED = gguf.dequantize(Q8, TYPES.Q8_0)
@@ -39,6 +41,7 @@ def test_metadata_and_plain_tensors_are_those_that_were_written(path):
             assert contents(file.load()) == contents({**arrays, "b": halves})
 
 
+@pytest.mark.usefixtures("kernels")
 @pytest.mark.parametrize("kind", QUANTIZED)
 def test_a_quantized_tensor_loads_as_bytes_or_decoded(path, kind):
     elements, nbytes = gguf.GGML_QUANT_SIZES[TYPES[kind]]
@@ -64,6 +67,7 @@ def test_slices_of_a_quantized_tensor_load_on_every_device(device, path, key):
         assert contents(halves) == contents({"w": DECODED[key].astype("float16")})
 
 
+@pytest.mark.usefixtures("kernels")
 def test_a_target_decides_whether_a_tensor_is_decoded(path):
     floats, raw = np.zeros(VALUES.shape[::-1]).T, np.zeros_like(Q8)
     write_gguf(path, {"a": (Q8, "Q8_0"), "b": (Q8, "Q8_0")})
@@ -74,15 +78,25 @@ def test_a_target_decides_whether_a_tensor_is_decoded(path):
         sc.load(path, dtype="float32", slices={"a": np.s_[..., :32]})
 
 
-def test_only_decoding_needs_the_extra(path, monkeypatch):
+@pytest.mark.parametrize("kind", [*WITH_KERNELS, "Q5_0"])
+def test_only_decoding_without_a_kernel_needs_the_extra(path, monkeypatch, kernels, kind):
     from storage_core._checkpoint.formats import gguf as ours
 
-    write_gguf(path, {"w": (Q8[0], "Q8_0")})
+    blocks = noise((3, gguf.GGML_QUANT_SIZES[TYPES[kind]][1]), "uint8") & 0xBF  # No NaN.
+    expected = gguf.dequantize(blocks, TYPES[kind])
+    write_gguf(path, {"w": (blocks, kind)})
     ours._decoder.cache_clear()
     monkeypatch.setitem(sys.modules, "gguf", None)
-    assert sc.load(path)["w"].tobytes() == Q8[0].tobytes()
-    with pytest.raises(sc.InvalidArgumentError, match=r"storage-core\[gguf\]"):
-        sc.load(path, dtype="float32")
+    assert sc.load(path)["w"].tobytes() == blocks.tobytes()
+    if kernels and kind in WITH_KERNELS:
+        with sc.Checkpoint(path) as file:
+            for dtype in ("float32", "float8_e5m2"):
+                loaded = file.load(dtype=dtype)
+                assert loaded["w"].tobytes() == expected.astype(dtype).tobytes()
+                assert not list(differences(file, loaded))
+    else:
+        with pytest.raises(sc.InvalidArgumentError, match=r"storage-core\[gguf\]"):
+            sc.load(path, dtype="float32")
 
 
 def test_splits_load_together_and_only_as_far_as_needed(path, tmp_path):
@@ -124,6 +138,14 @@ def test_an_unknown_type_or_a_token_that_is_not_utf_8_blocks_nothing(path):
         assert file.load(names="w")["w"].tobytes() == b"\7"
         with pytest.raises(sc.FileFormatError, match="'new' has the ggml type 99"):
             file.load()
+
+
+def test_q2_0_loads_as_bytes(path):
+    blocks = noise((3, 36), "uint8")
+    path.write_bytes(made([], [(b"w", [128, 3], 42, 0)], blocks.tobytes()))
+    with sc.Checkpoint(path) as file:
+        assert file["w"] == sc.TensorInfo((3, 128), None, 108, "Q2_0")
+        assert contents(file.load()) == contents({"w": blocks})
 
 
 KEY = text(b"k")

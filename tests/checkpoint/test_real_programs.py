@@ -125,6 +125,19 @@ def test_a_missing_object_a_wrong_key_and_a_replaced_object_are_errors(s3, path)
     assert contents(reloaded) == contents({"w": ARRAYS["w"][::-1]})
 
 
+@pytest.mark.parametrize("kind", ["Q4_0", "Q8_0", "Q5_K"])
+def test_the_other_types_with_kernels_decode_as_llama_cpp_wrote_them(tmp_path, kind):
+    gguf, quantized = need_module("gguf"), tmp_path / "q.gguf"
+    plain = write_smollm_gguf(tmp_path / "f16.gguf", layers=1)
+    subprocess.run([program("llama-quantize"), "--pure", plain, quantized, kind, "2"], check=True)
+    tensors = [t for t in gguf.GGUFReader(quantized).tensors if t.tensor_type.name == kind]
+    decoded = sc.load(quantized, dtype="float32")
+    assert tensors
+    for tensor in tensors:
+        expected = gguf.dequantize(tensor.data, tensor.tensor_type)
+        assert decoded[tensor.name].tobytes() == expected.tobytes()
+
+
 def test_a_model_that_llama_cpp_quantized_and_split_loads_as_the_gguf_package_reads_it(tmp_path):
     gguf, folder = need_module("gguf"), tmp_path / "splits"
     plain, quantized = write_smollm_gguf(tmp_path / "f16.gguf"), tmp_path / "q.gguf"

@@ -101,7 +101,8 @@ def test_slices_cut_the_decoded_weight(path, product, device, key):
     assert_bits(sc.load(path, device, "bfloat16", slices={W: key})[W], product, key)
 
 
-@pytest.mark.parametrize("key", KEYS, ids=str)
+@pytest.mark.usefixtures("kernels")
+@pytest.mark.parametrize("key", [(), *KEYS], ids=str)
 def test_a_slice_of_a_slice_decodes_from_its_entry_alone(path, product, key):
     shards, outer = Shards(path, None, None), np.s_[290:20:-1, 7:]
     entry = selecting.sliced(scaled(shards, W, scale_of(shards, W)), outer)
@@ -260,6 +261,6 @@ def test_an_integer_dtype_is_refused(path, dtype):
 
 @pytest.mark.usefixtures("product")
 def test_verification_notices_a_decoder_that_takes_the_wrong_scales(path, monkeypatch):
-    monkeypatch.setattr(decoding.Walk, "cells", lambda self, start, count: np.zeros(count, int))
+    monkeypatch.setattr(decoding.Walk, "cells", lambda self, count: np.zeros(count, int))
     with sc.Checkpoint(path) as file:
         assert list(differences(file, file.load(dtype="bfloat16"))) == [W]

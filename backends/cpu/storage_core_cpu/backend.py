@@ -6,6 +6,7 @@ from storage_core.backend import (
     Adoption,
     BatchCopy,
     Convert,
+    Decode,
     DeviceInfo,
     Fill,
     HostMemory,
@@ -14,7 +15,7 @@ from storage_core.backend import (
 from storage_core_cpu import _native, machine
 from storage_core_cpu._native import Block
 
-OFFERED = (HostMemory, Adoption, Fill, Convert, StridedCopy, BatchCopy)
+OFFERED = (HostMemory, Adoption, Fill, Convert, StridedCopy, BatchCopy, Decode)
 
 
 class CpuBackend:
@@ -50,3 +51,5 @@ class Capabilities:
     convert = staticmethod(_native.convert)
     copy_strided = staticmethod(_native.copy_strided)
     copy_batch = staticmethod(_native.copy_batch)
+    decode_blocks = staticmethod(_native.decode_blocks)
+    decode_scaled = staticmethod(_native.decode_scaled)

@@ -42,6 +42,10 @@ class Encoding(NamedTuple):
     problem: str | None = None
 
 
+FP4 = Encoding("F4", 2, 1)
+"""E2M1 codes, two in a byte with the low nibble first."""
+
+
 class ScaledAxis(NamedTuple):
     """An axis of a whole weight. Each `block` steps along it are one step through its grid."""
 
@@ -51,16 +55,21 @@ class ScaledAxis(NamedTuple):
 
 
 class Scaling(NamedTuple):
-    """The scales that multiply a weight. It is the same for every slice of that weight.
+    """The scales that multiply a weight. But for `is_odd`, it is the same for every slice.
 
     Attributes:
         start: The first byte of the whole weight.
         axes: Those longer than one, from the widest stride down.
+        second: The scale of these scales, which multiplies them unless it `divides`.
+        is_odd: Whether a slice of FP4 begins in the high nibble of its first byte.
     """
 
     grid: Entry
     start: int
     axes: tuple[ScaledAxis, ...]
+    second: Scaling | None = None
+    divides: bool = False
+    is_odd: bool = False
 
 
 class Entry(NamedTuple):
@@ -114,6 +123,27 @@ class Header(NamedTuple):
 def is_packed(entry: Entry) -> bool:
     """Say whether the elements follow each other in C order."""
     return entry.strides is None or simplify(entry.shape, entry.strides)[1] in ((), (1,))
+
+
+def moved(entry: Entry, elements: int) -> Entry:
+    """Begin some elements further on. Of the encoded tensors, only scaled FP4 can."""
+    if entry.dtype is not None:
+        return entry._replace(start=entry.start + elements * entry.dtype.itemsize)
+    assert entry.scaling is not None
+    nbytes, odd = divmod(entry.scaling.is_odd + elements, 2)
+    return entry._replace(
+        start=entry.start + nbytes, scaling=entry.scaling._replace(is_odd=odd > 0)
+    )
+
+
+def stored_shape(part: Entry) -> Axes:
+    """Return the shape of a scaled part's codes. A row of FP4 is all the bytes that it touches."""
+    if part.encoding is None:
+        return part.shape
+    assert part.scaling is not None
+    assert part.strides is not None
+    last = part.scaling.is_odd + (part.shape[-1] - 1) * part.strides[-1]
+    return (*part.shape[:-1], last // 2 + 1)
 
 
 def swap_bytes(elements: NDArray) -> None:

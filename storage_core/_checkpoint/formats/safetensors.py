@@ -17,6 +17,7 @@ from storage_core._base import dtypes
 from storage_core._base.dtypes import DType
 from storage_core._base.layout import Axes
 from storage_core._checkpoint.formats.entries import (
+    FP4,
     Encoding,
     Entry,
     Header,
@@ -46,7 +47,7 @@ CODES = {
 }
 _NAMES = {code: name for name, code in CODES.items()}
 _ENCODINGS = {
-    "F4": Encoding("F4", 2, 1),
+    "F4": FP4,
     "F6_E2M3": Encoding("F6_E2M3", 4, 3),
     "F6_E3M2": Encoding("F6_E3M2", 4, 3),
 }

@@ -3,17 +3,26 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable
 from contextlib import closing
 
+import ml_dtypes
 import numpy as np
 import pytest
 
-from storage_core._base.dtypes import NAMES
-from storage_core.backend import BatchCopy, Compiler, Convert, Fill, PeerCopy, StridedCopy
+from storage_core._base.dtypes import NAMES, resolve
+from storage_core.backend import BatchCopy, Compiler, Convert, Decode, Fill, PeerCopy, StridedCopy
 from storage_core.testing.probe import DeviceTests, Probe
 from storage_core.testing.protocol.required import SIZE, require_only_range
 from storage_core.testing.rules import require, require_astype, require_bits
-from storage_core.testing.samples import MIB, Array, conversion_case, conversion_targets, noise
+from storage_core.testing.samples import (
+    MIB,
+    Array,
+    conversion_case,
+    conversion_targets,
+    noise,
+    with_plain_nans,
+)
 
 FAST_PATHS = {
     "fill": Fill,
@@ -21,6 +30,7 @@ FAST_PATHS = {
     "copy_strided": StridedCopy,
     "copy_batch": BatchCopy,
     "copy_peer": PeerCopy,
+    "decode": Decode,
 }
 # How many of the calls below each fast path has taken and declined.
 calls_taken: Counter[str] = Counter()
@@ -82,6 +92,20 @@ def check_conversion(probe: Probe, converter: Convert, source_dtype: str, dtype:
         require_astype(after[offset:stop].view(dtype), expected[:count], source_dtype)
         require_only_range(after, before, offset, after[offset:stop], "convert")
     probe.free(source)
+
+
+def check_decoding(decode: Callable[..., object], expected: Array, *arguments: object) -> None:
+    """`expected` is float32, and `arguments` are those after the target and its dtype."""
+    for dtype in ("float16", "bfloat16", "float32", "float64", "float8_e4m3fn", "complex64"):
+        with np.errstate(all="ignore"):
+            wanted = expected.ravel().astype(resolve(dtype))
+        before = noise(wanted.nbytes + 128)
+        after = before.copy()
+        target = after[64:-64]
+        if not declined(decode(target.data, dtype, *arguments), after, before, "decode"):
+            got, case = with_plain_nans(target.view(wanted.dtype)), f"{arguments[1]} to {dtype}"
+            require_bits(got, with_plain_nans(wanted), "decoding rounds a float32 once", case)
+            require_only_range(after, before, 64, target, "decode")
 
 
 class FastPathTests(DeviceTests):
@@ -156,6 +180,38 @@ class FastPathTests(DeviceTests):
             after = probe.read(target, 0, before.nbytes)
             if not declined(result, after, before, "copy_batch"):
                 require_bits(after, wanted, "copy_batch changes exactly its pieces")
+
+    def test_blocks_decode_as_ggml_defines_them(self, probe: Probe) -> None:
+        decode = probe.need(Decode).decode_blocks
+        for encoding, nbytes in (("Q8_0", 34), ("Q4_0", 18)):
+            blocks = noise(37 * nbytes).reshape(37, nbytes)
+            codes = blocks[:, 2:].view("int8")
+            if encoding == "Q4_0":
+                codes = np.hstack([codes & 15, codes >> 4 & 15]) - 8
+            with np.errstate(all="ignore"):
+                expected = blocks[:, :2].view("float16").astype("float32") * codes
+            check_decoding(decode, expected, blocks.ravel().data, encoding)
+        result = decode(noise(128).data, "float32", noise(34).data, "Q0_0")
+        require(result is NotImplemented, "an unknown encoding is declined", f"it gave {result!r}")
+
+    @pytest.mark.parametrize("encoding", ["float8_e4m3fn", "float8_e5m2fnuz", "float4_e2m1fn"])
+    def test_each_code_is_multiplied_by_its_own_scale(self, probe: Probe, encoding: str) -> None:
+        decode = probe.need(Decode).decode_scaled
+        for shape, block, origin in (((7, 94), (3, 16), (2, 5)), ((33, 64), (1, 32), (0, 0))):
+            codes = source = noise(shape[0] * shape[1])
+            if encoding == "float4_e2m1fn":
+                codes = codes & 15
+                source = codes[::2] | codes[1::2] << 4
+            rows, columns = (
+                (o + np.arange(n)) // b for n, b, o in zip(shape, block, origin, strict=True)
+            )
+            grid = np.random.default_rng(0).normal(size=(rows[-1] + 1, columns[-1] + 1))
+            scales = grid.astype("float32")
+            values = codes.view(getattr(ml_dtypes, encoding)).astype("float32").reshape(shape)
+            arguments = source.data, encoding, scales.ravel().view("uint8").data
+            check_decoding(
+                decode, values * scales[rows][:, columns], *arguments, shape, block, origin
+            )
 
     def test_a_peer_copy_changes_exactly_its_range(self, probe: Probe) -> None:
         peer, before, data = probe.need(PeerCopy), noise(SIZE), noise(SIZE, seed=1)
