@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
+from storage_core._checkpoint.formats import dcp, dcp_safetensors
 from storage_core._checkpoint.text import quoted
 from storage_core.errors import FileFormatError
 
@@ -27,10 +28,16 @@ _PLAIN_MODEL = "model.safetensors"
 
 
 class Choice(NamedTuple):
-    """A file, and one that the user may have meant if the first is an index that lacks it."""
+    """The file to read first.
+
+    Attributes:
+        rival: What the user may have meant, if the first is an index that lacks it.
+        ranks: All the files of a distributed checkpoint that has no index.
+    """
 
     name: str
     rival: str | None = None
+    ranks: tuple[str, ...] = ()
 
 
 class _Candidate(NamedTuple):
@@ -43,6 +50,8 @@ class _Candidate(NamedTuple):
 
 
 def choose(names: list[str], variant: str | None) -> Choice:
+    if variant is None and (distributed := _distributed(names)):
+        return distributed
     names = sorted(name for name in names if not name.startswith("."))
     models = [name for name in names if not _PROJECTOR.fullmatch(name)]
     by_format = [[c for name in models if (c := _candidate(name, s))] for s in _SUFFIXES]
@@ -69,6 +78,22 @@ def index_of(name: str) -> str | None:
     """Return the usual name of the index that lists a file, if that is a numbered shard."""
     whole, count = _SHARD_NUMBER.subn("", name)
     return f"{whole}.index.json" if count else None
+
+
+def _distributed(names: list[str]) -> Choice | None:
+    """Choose what many ranks wrote, unless it has been joined into a model beside it."""
+    found = (_candidate(name, suffixes) for name in names for suffixes in _SUFFIXES)
+    if any(candidate and _rank(candidate) == 0 for candidate in found):
+        return None
+    if any(name.endswith(".distcp") for name in names):
+        if dcp.INDEX not in names:
+            raise FileFormatError(
+                f"the folder holds a torch.distributed.checkpoint without its {dcp.INDEX}. "
+                "Its save never finished, or a copy left that hidden file out."
+            )
+        return Choice(dcp.INDEX)
+    ranks = tuple(sorted(filter(dcp_safetensors.NAME.fullmatch, names)))
+    return Choice(ranks[0], ranks=ranks) if ranks else None
 
 
 def _rank(candidate: _Candidate) -> int:

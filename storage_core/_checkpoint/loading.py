@@ -18,6 +18,7 @@ from storage_core._base.dtypes import DType, DTypeLike
 from storage_core._base.sizes import format_bytes
 from storage_core._checkpoint import decoding, scales, selecting, targets
 from storage_core._checkpoint.chunks import Job
+from storage_core._checkpoint.formats import pieces
 from storage_core._checkpoint.formats.entries import Entry, is_packed
 from storage_core._checkpoint.quantized import Quantized
 from storage_core._checkpoint.reading import read_all
@@ -131,6 +132,7 @@ class Load:
                     raise selecting.no_such_tensor(shards, name)
                 if writer not in (None, name):
                     entries.pop(name, None)
+        pieces.open_needed(entries)
         return entries
 
     def _refine(self, name: str, entry: Entry, given: dict[str, StridedView]) -> Entry:

@@ -13,6 +13,7 @@ from storage_core._base.dtypes import DType
 from storage_core._base.sizes import aligned
 from storage_core._checkpoint import chunks, decoding, scale_pages, workers
 from storage_core._checkpoint.chunks import Chunk, Job, Part
+from storage_core._checkpoint.formats import pieces
 from storage_core._checkpoint.formats.entries import stored_shape
 from storage_core._checkpoint.sources.base import Source
 from storage_core._copy import staging, streaming, transfers
@@ -38,7 +39,7 @@ def read_all(jobs: list[Job], report: Callable[[int], None], *, is_new: bool = F
     planned: list[Job] = []
     transposed: list[Job] = []
     is_guarded = is_tight = is_queued = is_scaled = False
-    for job in jobs:
+    for job in pieces.split_jobs(jobs):
         target = job[1]
         allocation = target.allocation
         context = allocation.context

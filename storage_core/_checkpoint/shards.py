@@ -13,6 +13,7 @@ from pathlib import PureWindowsPath
 from typing import Any
 
 from storage_core._checkpoint import choosing, formats, sources
+from storage_core._checkpoint.formats import dcp, dcp_safetensors, zips
 from storage_core._checkpoint.formats.entries import Entry, Header
 from storage_core._checkpoint.formats.sniff import SAMPLE_BYTES, refuse_other_formats
 from storage_core._checkpoint.sources.base import Source
@@ -24,7 +25,7 @@ _SPLIT = re.compile(r"(?s)(.*-)(\d{5})(-of-\d{5}\.[^.]+)")
 
 
 class Shards:
-    """One file, the files that an index lists, or the splits of a GGUF.
+    """One file, the files that an index lists, the splits of a GGUF, or the files of many ranks.
 
     Attributes:
         name: What messages call the checkpoint.
@@ -39,6 +40,7 @@ class Shards:
             )
         self.folder, name = sources.locate(path, options)
         self._lock = threading.RLock()
+        self._file_locks: dict[str, threading.RLock] = {}  # Threads open different files at once.
         self._sources: dict[str, Source] = {}
         self._headers: dict[str, Header] = {}
         self._homes: dict[str, str] = {}  # The file of each tensor that is known so far.
@@ -47,18 +49,19 @@ class Shards:
         self._side_files: dict[str, Any] = {}
         self._metadata_keys: dict[str, set[str]] = {}
         self._is_one_file = self._is_closed = False
-        rival = None
         if name is None:
             with _blaming(self.folder.describe()):
-                name, rival = choosing.choose(self.folder.names(), variant)
-        elif variant is not None and not choosing.is_variant(name, variant):
+                choice = choosing.choose(self.folder.names(), variant)
+        elif variant is None or choosing.is_variant(name, variant):
+            choice = choosing.Choice(name)
+        else:
             raise InvalidArgumentError(
                 f"variant={quoted(variant)} chooses among a folder's files, and "
                 f"{printable(self.folder.describe(name))} is one file. Name its folder."
             )
-        self.name = self.folder.describe(name)
+        self.name = self.folder.describe("" if choice.ranks else choice.name)
         try:
-            self._first = self._begin(name, rival)
+            self._first = self._join(choice.ranks) if choice.ranks else self._begin(*choice[:2])
         except BaseException:
             self.close()
             raise
@@ -121,7 +124,7 @@ class Shards:
     def require_unchanged(self, names: Collection[str]) -> None:
         """Raise if the file of any of these tensors was written since it was opened."""
         homes = self._sources if self._is_one_file else set(map(self._homes.__getitem__, names))
-        for home in homes:
+        for home in list(homes):
             self._sources[home].require_unchanged()
 
     def close(self) -> None:
@@ -135,6 +138,9 @@ class Shards:
         with _blaming(self.name):
             source = self._sources[name] = self.folder.open(name)
             sample = source.read(0, SAMPLE_BYTES)
+            if dcp.SIGN.match(sample):
+                header = dcp.parse(source, lambda file: self._opened(_checked_shard(file)))
+                return self._take_all(name, header)
             is_json = _JSON.fullmatch(sample) or name.lower().endswith(".json")
             if is_json and not formats.is_known(sample):
                 self._homes = _weight_map(source, sample)
@@ -146,23 +152,42 @@ class Shards:
                 return min(self._homes.values(), default=None)
             header = self._headers[name] = formats.parse(source, sample)
             if header.split[1] == 1:
-                self._homes, self._is_one_file = dict.fromkeys(header.entries, name), True
-                return name
+                return self._take_all(name, header)
             self._unread_splits = _split_names(name, *header.split)
             self._split_count = header.split[1]
             return self._unread_splits[0]
 
+    def _join(self, ranks: tuple[str, ...]) -> str:
+        with self._opened(ranks[0]) as first:
+            pass
+        headers = dict(zip(ranks, zips.for_each(first, list(ranks), self._header), strict=True))
+        with _blaming(self.name):
+            return self._take_all(ranks[0], dcp_safetensors.join(headers))
+
+    def _take_all(self, name: str, header: Header) -> str:
+        """Have one header describe all the tensors, though their pieces may lie in other files."""
+        self._headers[name], self._is_one_file = header, True
+        self._homes = dict.fromkeys(header.entries, name)
+        return name
+
     def _header(self, name: str, tensor: str | None = None) -> Header:
-        with self._lock:
+        with self._file_locks.setdefault(name, threading.RLock()):
             if name not in self._headers:
+                with self._opened(name, tensor) as source:
+                    self._headers[name] = formats.parse(source, source.read(0, SAMPLE_BYTES))
+            return self._headers[name]
+
+    @contextmanager
+    def _opened(self, name: str, tensor: str | None = None) -> Iterator[Source]:
+        """Give a file that stays open with the checkpoint, and blame it for any refusal."""
+        with _blaming(self.folder.describe(name)):
+            with self._file_locks.setdefault(name, threading.RLock()):
                 if self._is_closed:
                     raise InvalidArgumentError(
                         f"The checkpoint {printable(self.name)} is closed. Open it again."
                     )
-                with _blaming(self.folder.describe(name)):
-                    source = self._open_shard(name, tensor)
-                    self._headers[name] = formats.parse(source, source.read(0, SAMPLE_BYTES))
-            return self._headers[name]
+                source = self._open_shard(name, tensor)
+            yield source
 
     def _open_shard(self, name: str, tensor: str | None) -> Source:
         try:

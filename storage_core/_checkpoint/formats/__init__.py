@@ -10,6 +10,7 @@ from collections.abc import Callable
 from storage_core._checkpoint.formats import gguf, npy, pytorch, safetensors, zips
 from storage_core._checkpoint.formats.entries import Header
 from storage_core._checkpoint.sources.base import Source
+from storage_core.errors import FileFormatError
 
 
 def parse(source: Source, sample: bytes) -> Header:
@@ -36,5 +37,10 @@ def _parser_for(sample: bytes) -> Callable[[Source], Header] | None:
 
 
 def _parse_archive(source: Source) -> Header:
+    if source.name.endswith(".distcp"):
+        raise FileFormatError(
+            "this is one file of a torch.distributed.checkpoint folder. It holds pieces of "
+            "tensors without their names, so it cannot be loaded by itself. Name its folder."
+        )
     archive = zips.Archive(source)
     return pytorch.parse_archive(archive) if pytorch.is_in(archive) else npy.parse_archive(archive)

@@ -120,6 +120,15 @@ class Header(NamedTuple):
     tree: Callable[[], Any] | None = None
 
 
+def sources_of(entry: Entry) -> list[Source]:
+    """List every source that reading an entry touches."""
+    sources, scaling = [entry.source], entry.scaling
+    while scaling is not None:
+        sources.append(scaling.grid.source)
+        scaling = scaling.second
+    return sources
+
+
 def is_packed(entry: Entry) -> bool:
     """Say whether the elements follow each other in C order."""
     return entry.strides is None or simplify(entry.shape, entry.strides)[1] in ((), (1,))

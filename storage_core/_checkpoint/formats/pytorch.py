@@ -55,7 +55,8 @@ def is_in(archive: zips.Archive) -> bool:
     return any(map(_PICKLE.fullmatch, archive.members))
 
 
-def parse_archive(archive: zips.Archive) -> Header:
+def parse_archive(archive: zips.Archive, name: str | None = None) -> Header:
+    """With a `name`, the archive is read as if it held `{name: value}`."""
     folder = next(filter(_PICKLE.fullmatch, archive.members)).removesuffix("data.pkl")
     if f"{folder}constants.pkl" in archive.members:
         raise FileFormatError(
@@ -74,7 +75,7 @@ def parse_archive(archive: zips.Archive) -> Header:
 
     storages = _Storages()
     value = unpickling.load(io.BytesIO(contents("data.pkl")), storages.rules, archive.source.size)
-    members = []
+    value, members = value if name is None else {name: value}, []
     for key, nbytes in storages.sizes.items():
         members.append(member := f"{folder}data/{key}")
         if member not in archive.members or archive.members[member].file_size < nbytes:

@@ -59,11 +59,6 @@ class Archive:
         # `zipfile` lists the last archive of a file, and passes over whatever lies around it.
         after = file.tail[file.tail.rfind(MAGIC[1]) + _END_BYTES + len(listing.comment) :]
         first = min([info.header_offset for info in infos], default=listing.start_dir)
-        if source.name.endswith(".distcp"):
-            raise FileFormatError(
-                "this is one file of a torch.distributed.checkpoint folder. It holds pieces of "
-                "tensors without their names, so it cannot be loaded by itself."
-            )
         if first > 0 or not is_padding(after):
             raise FileFormatError(SEVERAL)
         listed = [info for info in infos if info.file_size or not info.filename.endswith("/")]
