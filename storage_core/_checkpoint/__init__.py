@@ -4,7 +4,10 @@ A load is one pipeline. `sources` give byte ranges, and `formats` turn a header 
 descriptions of tensors. `choosing` and `shards` find the files. `selecting` and `targets` apply the
 caller's arguments, `loading` allocates, and `reading` moves the bytes in the chunks of `chunks`.
 `scales` finds the scales of quantized weights, which `decoding` applies to each chunk.
-`saving` writes safetensors through `atomic`.
+
+A save goes the other way. `saving` flattens a tree, `writing` lays out its files, and `running`
+sends them to one of the `stores`, at once or from a snapshot. `committing` changes a folder in one
+step.
 """
 
 from storage_core._checkpoint.checkpoint import Checkpoint, TensorInfo, load

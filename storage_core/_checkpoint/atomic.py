@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import errno
 import os
+import shutil
 import stat
+import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
+from storage_core._checkpoint import file_locks
 from storage_core._checkpoint.text import printable
 from storage_core.errors import InvalidArgumentError
 
 _DESCRIPTORS = "/proc/self/fd"
+# How mounts of buckets say that they lack a call.
+_UNSUPPORTED = (errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL)
 _ACL = "system.posix_acl_access"
 # The other attributes grant privileges or vouch for the old content.
 _KEPT_ATTRIBUTES = ("user.", "system.", "security.selinux")
@@ -27,38 +32,109 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     A link at `path` is replaced, not followed: its target may be a blob that a cache shares.
     """
     old = _status(path)
-    temporary = path.absolute().with_name(f".storage-core-{os.urandom(8).hex()}.tmp")
+    prefix = temporary_prefix(path.name)
+    temporary = path.absolute().with_name(f"{prefix}{os.urandom(8).hex()}.tmp")
     try:
-        # Whoever opens the new file before it has the old one's permissions could go on reading.
-        mode = 0o666 if old is None else 0o600
-        unnamed = _open_unnamed(temporary.parent, mode)
-        create = partial(os.open, mode=mode)
-        with (
-            open(temporary, "xb", opener=create) if unnamed is None else open(unnamed, "wb") as file
-        ):
-            descriptor = file.fileno()
-            if old is not None:
-                _copy_access(path, old, descriptor)
-            yield file
-            file.flush()
-            os.fsync(descriptor)
-            if unnamed is not None:
-                # The path is absolute, so `src_dir_fd` only selects linkat, which follows links.
-                os.link(f"{_DESCRIPTORS}/{unnamed}", temporary, src_dir_fd=unnamed)
-            if old is not None:
-                # Only root may give a file away. It comes last, as linking can need the owner.
-                with suppress(OSError, AttributeError):
-                    os.fchown(descriptor, old.st_uid, -1)
-        os.replace(temporary, temporary.with_name(path.name))
-        _sync_folder(temporary.parent)
-    except OSError as error:
-        if error.errno is None:
-            raise
-        # The error would name no file, or one that the user never saw.
-        raise OSError(error.errno, error.strerror, str(path)) from error
+        with naming(path), ExitStack() as until_renamed:
+            # Whoever opens this file before it has the old one's permissions could go on reading.
+            mode = 0o666 if old is None else 0o600
+            unnamed = _open_unnamed(temporary.parent, mode)
+            if unnamed is None:
+                clear_temporaries(temporary.parent, prefix)
+            create = partial(os.open, mode=mode)
+            with (
+                open(temporary, "xb", opener=create)
+                if unnamed is None
+                else open(unnamed, "wb") as file
+            ):
+                descriptor = file.fileno()
+                if unnamed is None:
+                    until_renamed.enter_context(file_locks.holding(temporary))
+                if old is not None:
+                    _copy_access(path, old, descriptor)
+                yield file
+                _sync(file)
+                if unnamed is not None:
+                    # The path is absolute, so `src_dir_fd` just selects linkat, to follow links.
+                    os.link(f"{_DESCRIPTORS}/{unnamed}", temporary, src_dir_fd=unnamed)
+                if old is not None:
+                    # Only root may give a file away. It comes last, as linking can need the owner.
+                    with suppress(OSError, AttributeError):
+                        os.fchown(descriptor, old.st_uid, -1)
+            _rename(temporary, temporary.with_name(path.name), is_new=old is None)
+        sync_folder(temporary.parent)
     finally:
         with suppress(OSError):
             os.unlink(temporary)
+
+
+@contextmanager
+def creating(path: Path, like: Path | None = None) -> Iterator[BinaryIO]:
+    """Give a file under a name that is free, with the permissions of `like` if that exists."""
+    old = None if like is None else _status(like)
+    create = partial(os.open, mode=0o666 if old is None else 0o600)
+    with naming(path), open(path, "xb", opener=create) as file:
+        try:
+            if like is not None and old is not None:
+                _copy_access(like, old, file.fileno())
+                with suppress(OSError, AttributeError):
+                    os.fchown(file.fileno(), old.st_uid, -1)
+            yield file
+            _sync(file)
+        except BaseException:
+            with suppress(OSError):
+                os.unlink(path)
+            raise
+    sync_folder(path.parent)
+
+
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """Name `path` in the system's errors, which name no file, or one that the user never saw."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno is None:
+            raise
+        raise OSError(error.errno, error.strerror, str(path)) from error
+
+
+def temporary_prefix(name: str) -> str:
+    """Return how the temporary files for one name begin, whatever its length."""
+    return f".storage-core-{zlib.crc32(os.fsencode(name)):08x}-"
+
+
+def clear_temporaries(folder: Path, prefix: str) -> None:
+    """Remove what killed writers left. If a live one loses its file, its rename fails."""
+    with suppress(OSError):
+        for name in os.listdir(folder):
+            if name.startswith(prefix) and not file_locks.is_held(folder / name):
+                os.unlink(folder / name)
+
+
+def _sync(file: BinaryIO) -> None:
+    file.flush()
+    try:
+        os.fsync(file.fileno())
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+
+
+def _rename(temporary: Path, path: Path, *, is_new: bool) -> None:
+    try:
+        os.replace(temporary, path)
+    except OSError as error:
+        if error.errno not in (*_UNSUPPORTED, errno.EPERM, errno.EXDEV):
+            raise
+        if not is_new:
+            raise OSError(
+                error.errno,
+                f"{error.strerror}. The old file cannot be replaced in one step, so it was kept. "
+                "Save under a new name",
+            ) from error
+        with open(temporary, "rb") as source, creating(path) as target:
+            shutil.copyfileobj(source, target)
 
 
 def _copy_access(path: Path, old: os.stat_result, descriptor: int) -> None:
@@ -82,7 +158,7 @@ def _copy_access(path: Path, old: os.stat_result, descriptor: int) -> None:
         os.fchmod(descriptor, mode if is_same_group else mode & (0o707 | (mode & 0o7) << 3))
 
 
-def _sync_folder(folder: Path) -> None:
+def sync_folder(folder: Path) -> None:
     with suppress(OSError):  # The file is in place, and not every system can sync a folder.
         descriptor = os.open(folder, os.O_RDONLY)
         try:

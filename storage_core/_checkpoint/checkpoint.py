@@ -55,8 +55,7 @@ def load(
     """
     request = Load(device, dtype, names, mmap, progress, slices, into)
     with closing(Shards(path, variant, storage_options)) as shards:
-        tensors = request.run(shards)
-        return nest(shards.first(), tensors) if nested else tensors
+        return nest(shards.tree() if nested else None, request.run(shards))
 
 
 @dataclass(frozen=True)
@@ -147,13 +146,13 @@ class Checkpoint(Mapping[str, TensorInfo]):
     ) -> dict[str, Tensor] | Any:
         """Read tensors, as `storage_core.load` does. Several threads may do so at once."""
         with self._in_use():
-            tensors = Load(device, dtype, names, mmap, progress, slices, into).run(self._shards)
-            return nest(self._shards.first(), tensors) if nested else tensors
+            request = Load(device, dtype, names, mmap, progress, slices, into)
+            return nest(self._shards.tree() if nested else None, request.run(self._shards))
 
     def _tree(self) -> Any:
         """Return the saved tree with a Leaf for each tensor, for `nesting.filled` to fill."""
-        header = self._shards.first()
-        return {name: Leaf(name) for name in self} if header.tree is None else header.tree()
+        tree = self._shards.tree()
+        return {name: Leaf(name) for name in self} if tree is None else tree()
 
     def close(self) -> None:
         """Close the files, once any running load has ended. Loaded tensors stay valid."""

@@ -24,7 +24,12 @@ _VARIANT = re.compile(r"(fp|bf|f|u?int|nf|[it]?q|mxfp|nvfp)\d\w*|\d+bit|(non[_-]
 _SHARD_NUMBER = re.compile(r"-(\d+)-of-(\d+)(?=\.|$)")
 # The vision part of a GGUF model comes in the same precisions as the model.
 _PROJECTOR = re.compile(r"(?is).*mmproj.*\.gguf")
-_PLAIN_MODEL = "model.safetensors"
+SINGLE = "model.safetensors"
+INDEX = f"{SINGLE}.index.json"
+# A shard that we wrote has its writer's tag in its name, and counts only if an index lists it.
+TAGGED = re.compile(r"model-([0-9a-f]{12})-\d{5,}-of-\d{5,}\.safetensors\Z")
+# While a save changes between one file and shards, this key of the index names the file that wins.
+SUPERSEDED = "superseded_by"
 
 
 class Choice(NamedTuple):
@@ -53,6 +58,8 @@ def choose(names: list[str], variant: str | None) -> Choice:
     if variant is None and (distributed := _distributed(names)):
         return distributed
     names = sorted(name for name in names if not name.startswith("."))
+    if unlisted := list(filter(TAGGED.match, names)):
+        names = [name for name in names if not TAGGED.match(name)]
     models = [name for name in names if not _PROJECTOR.fullmatch(name)]
     by_format = [[c for name in models if (c := _candidate(name, s))] for s in _SUFFIXES]
     wanted = [[c for c in cs if variant is None or _has_variant(c, variant)] for cs in by_format]
@@ -63,6 +70,11 @@ def choose(names: list[str], variant: str | None) -> Choice:
     if others := [candidate.name for found in by_format for candidate in found]:
         raise FileFormatError(
             f"the folder has no variant {quoted(variant)}, only {quoted(others)}."
+        )
+    if unlisted:
+        raise FileFormatError(
+            f"the folder holds {quoted(unlisted)}, but their save was never committed, or their "
+            f"{INDEX} is missing."
         )
     raise FileFormatError(
         f"the folder holds no safetensors, torch or GGUF checkpoint, only {quoted(names)}."
@@ -76,6 +88,8 @@ def is_variant(name: str, variant: str) -> bool:
 
 def index_of(name: str) -> str | None:
     """Return the usual name of the index that lists a file, if that is a numbered shard."""
+    if TAGGED.match(name):
+        return INDEX
     whole, count = _SHARD_NUMBER.subn("", name)
     return f"{whole}.index.json" if count else None
 
@@ -111,7 +125,7 @@ def _is_variant_of_any(label: str, labels: set[str]) -> bool:
 
 def _plain_safetensors(names: list[str]) -> Choice | None:
     """Choose the only index or else the only file. Of several, `model` is the one."""
-    rival = _PLAIN_MODEL if _PLAIN_MODEL in names else None
+    rival = SINGLE if SINGLE in names else None
     for suffix in (".safetensors.index.json", ".safetensors"):
         found = [name for name in names if name.lower().endswith(suffix)]
         found = [name for name in found if name.lower() == f"model{suffix}"] or found

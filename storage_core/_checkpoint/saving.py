@@ -1,24 +1,26 @@
-"""`save`: checks every tensor, then writes them in bounded chunks from wherever they are."""
+"""`save`: checks the whole tree and lays out its files, and only then writes."""
 
 from __future__ import annotations
 
-import os
+import posixpath
 from collections.abc import Mapping
-from pathlib import Path
-from typing import BinaryIO
+from concurrent.futures import Future
+from functools import partial
+from typing import Any
 
-from storage_core._base import dtypes
-from storage_core._checkpoint.atomic import replacing
-from storage_core._checkpoint.formats import safetensors
-from storage_core._checkpoint.sources.base import without_secrets
-from storage_core._checkpoint.sources.local import PathLike, as_path
-from storage_core._checkpoint.sources.urls import url_or_path
-from storage_core._checkpoint.text import is_text, printable, quoted
-from storage_core._copy import streaming
-from storage_core._interop.data import import_data, release_on_error
+from storage_core._base.sizes import parse_bytes
+from storage_core._checkpoint import committing, running, stores
+from storage_core._checkpoint.choosing import SINGLE
+from storage_core._checkpoint.formats import safetensors, tree_record
+from storage_core._checkpoint.sources import Location
+from storage_core._checkpoint.stores.base import Sink, Store
+from storage_core._checkpoint.text import printable
+from storage_core._checkpoint.writing import File, Progress, Sender, lay_out, view_of
+from storage_core._interop.data import release_on_error
 from storage_core._memory.view import StridedView
-from storage_core._placement.access import Access, guarded
-from storage_core.errors import InvalidArgumentError, StorageError, UnsupportedDTypeError
+from storage_core.errors import InvalidArgumentError
+
+Tree = Mapping[Any, Any] | list[Any] | tuple[Any, ...]
 
 _OTHER_SUFFIXES = {
     ".json": "an index",
@@ -32,81 +34,83 @@ _OTHER_SUFFIXES = {
 
 @release_on_error
 def save(
-    path: PathLike,
-    tensors: Mapping[str, object],
+    path: Location,
+    tensors: Tree,
     *,
     metadata: Mapping[str, str] | None = None,
-) -> None:
-    """Write a safetensors file. If anything goes wrong, a file that was at `path` is untouched.
+    max_shard_size: int | str | None = None,
+    background: bool = False,
+    progress: Progress | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Future[None] | None:
+    """Write safetensors. Whatever goes wrong, `path` holds the old checkpoint or the new one.
 
     Args:
-        path: The file to write, in a folder that exists.
-        tensors: Any data by name, on any device and with any strides.
+        path: A path or URL: of a file, or with `max_shard_size` of a folder. Or an open file.
+        tensors: Dicts, lists and tuples of plain values, and of data on any device.
         metadata: Strings to keep in the header.
+        max_shard_size: The most tensor data in one file, such as "5GB". A larger tensor is alone.
+        background: Return a future as soon as the values have been copied.
+        progress: Called with the bytes of tensor data written so far, and their total.
+        storage_options: For a URL, the settings of its fsspec file system.
     """
-    location = _destination(path)
-    if not isinstance(tensors, Mapping):
+    leaves, record = tree_record.flatten(tensors)
+    views = {name: view_of(name, data) for name, data in leaves.items()}
+    first = safetensors.with_record(metadata, record, in_folder=max_shard_size is not None)
+    if max_shard_size is None:
+        sink, name = stores.locate_file(path, storage_options)
+        _check_suffix(sink, name)
+        work = partial(_write_file, sink, name)
+        return running.run((sink.key, name), [lay_out(views, first)], work, progress, background)
+    groups = _split(views, parse_bytes(max_shard_size, "max_shard_size"))
+    store = stores.locate_folder(path, storage_options)
+    others = safetensors.with_record(metadata, None, in_folder=True)
+    files = [lay_out(group, others if place else first) for place, group in enumerate(groups)]
+    work = partial(_write_folder, store, [list(group) for group in groups])
+    return running.run((store.key, SINGLE), files, work, progress, background)
+
+
+def _check_suffix(sink: Sink, name: str) -> None:
+    if other := _OTHER_SUFFIXES.get(posixpath.splitext(name)[1].lower()):
         raise InvalidArgumentError(
-            f"tensors must be a dict of names and data, not a {type(tensors).__name__}."
+            f"save writes one safetensors file, and {printable(sink.describe(name))} would be "
+            f"taken for {other}. End the name with .safetensors."
         )
-    if metadata is not None and not safetensors.is_metadata(metadata):
-        raise InvalidArgumentError(f"metadata must map strings to strings, not {quoted(metadata)}.")
-    views = {name: _view_of(name, data) for name, data in tensors.items()}
-    starts = _lay_out(views)
-    listing = ((name, view.dtype, view.shape, starts[name]) for name, view in views.items())
-    prefix = safetensors.encode(listing, metadata)
-    with replacing(location) as file:
-        file.write(prefix)
-        # One guard over all of them makes the file hold the values of one moment.
-        ordered = tuple([views[name] for name in starts if views[name].nbytes])
-        guarded(Access(reads=ordered, writes=()), _write_all, file, ordered, bring_back=False)
 
 
-def _destination(path: PathLike) -> Path:
-    url, path = url_or_path(path)
-    if url is not None:
-        raise InvalidArgumentError(
-            f"save writes local files, and {printable(without_secrets(url))} is a URL. "
-            "Save to a local path, and upload that file."
-        )
-    location = as_path(path)
-    if os.fsdecode(path).endswith((os.sep, "/")):
-        raise InvalidArgumentError(f"{printable(location)}/ is a folder. Add the file's name.")
-    if other := _OTHER_SUFFIXES.get(location.suffix.lower()):
-        raise InvalidArgumentError(
-            f"save writes one safetensors file, and {printable(location)} would be taken for "
-            f"{other}. End the name with .safetensors."
-        )
-    return location
+def _split(views: dict[str, StridedView], most: int) -> list[dict[str, StridedView]]:
+    """Fill shards in the order of the tensors."""
+    if not most:
+        raise InvalidArgumentError("max_shard_size must be more than 0.")
+    groups: list[dict[str, StridedView]] = [{}]
+    size = 0
+    for name, view in views.items():
+        if size and view.nbytes and size + view.nbytes > most:
+            groups.append({})
+            size = 0
+        groups[-1][name] = view
+        size += view.nbytes
+    return groups
 
 
-def _view_of(name: str, data: object) -> StridedView:
-    if not is_text(name):
-        raise InvalidArgumentError(f"A tensor's name must be Unicode text, not {quoted(name)}.")
-    if name == safetensors.METADATA:
-        raise InvalidArgumentError(f"The format reserves the name {name}. Rename that tensor.")
-    try:
-        view = import_data(data)[0]
-        view.require_values()
-        if dtypes.name_of(view.dtype) not in safetensors.CODES:
-            raise UnsupportedDTypeError(
-                f"safetensors has no {view.dtype}. Convert it to complex64 or view it as float64."
-            )
-    except StorageError as error:
-        error.args = (f"Tensor {quoted(name)} cannot be saved: {error}",)
-        raise
-    return view
+def _write_file(sink: Sink, name: str, files: list[File], send: Sender) -> None:
+    with sink.replace(name, files[0].size) as write:
+        send(files[0], write)
 
 
-def _lay_out(views: dict[str, StridedView]) -> dict[str, int]:
-    """Place the widest elements first, which aligns every tensor without a gap."""
-    starts, start = {}, 0
-    for name, view in sorted(views.items(), key=lambda item: -item[1].dtype.itemsize):
-        starts[name] = start
-        start += view.nbytes
-    return starts
-
-
-def _write_all(file: BinaryIO, views: tuple[StridedView, ...]) -> None:
-    for view in views:
-        streaming.send(view, file.write)
+def _write_folder(store: Store, groups: list[list[str]], files: list[File], send: Sender) -> None:
+    store.make()
+    committing.clear(store)
+    if len(files) == 1:
+        with committing.committing_single(store, files[0].size) as write:
+            send(files[0], write)
+        return
+    with committing.claiming(store) as tag:
+        committing.write_shards(store, tag, files, send)
+        homes = {
+            name: committing.shard_name(tag, number, len(groups))
+            for number, names in enumerate(groups, 1)
+            for name in names
+        }
+        index = {"metadata": {"total_size": send.total}, "weight_map": homes}
+        committing.commit(store, index, [tag])

@@ -7,13 +7,13 @@ import json
 import posixpath
 import re
 import threading
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import PureWindowsPath
 from typing import Any
 
 from storage_core._checkpoint import choosing, formats, sources
-from storage_core._checkpoint.formats import dcp, dcp_safetensors, zips
+from storage_core._checkpoint.formats import dcp, dcp_safetensors, tree_record, zips
 from storage_core._checkpoint.formats.entries import Entry, Header
 from storage_core._checkpoint.formats.sniff import SAMPLE_BYTES, refuse_other_formats
 from storage_core._checkpoint.sources.base import Source
@@ -69,6 +69,14 @@ class Shards:
     def first(self) -> Header:
         """Return the header of the first file."""
         return Header("safetensors", {}) if self._first is None else self._header(self._first)
+
+    def tree(self) -> Callable[[], Any] | None:
+        """Return what gives the saved tree, as `Header.tree` does. None if there is none."""
+        header = self.first()
+        with _blaming(self.name):
+            record = header.record()
+            tree = None if record is None else tree_record.restore(record, self.names())
+        return header.tree if tree is None else lambda: tree
 
     def names(self) -> Collection[str]:
         """Return the names of all the tensors, in the order of their listing."""
@@ -143,7 +151,12 @@ class Shards:
                 return self._take_all(name, header)
             is_json = _JSON.fullmatch(sample) or name.lower().endswith(".json")
             if is_json and not formats.is_known(sample):
-                self._homes = _weight_map(source, sample)
+                index = _index(source, sample)
+                if rival and index.get(choosing.SUPERSEDED) == rival:
+                    self.name = self.folder.describe(rival)
+                    self._sources.pop(name).close()
+                    return self._begin(rival, None)
+                self._homes = _weight_map(index)
                 if rival and rival not in self._homes.values() and not self.folder.is_dead(rival):
                     raise FileFormatError(
                         f"the folder holds several checkpoints: this index, and {rival}, which it "
@@ -250,11 +263,15 @@ def _split_names(name: str, number: int, count: int) -> list[str]:
     return [f"{parts[1]}{each:05}{parts[3]}" for each in range(1, count + 1)]
 
 
-def _weight_map(index: Source, sample: bytes) -> dict[str, str]:
+def _index(index: Source, sample: bytes) -> dict[str, Any]:
     refuse_other_formats(sample)
     if index.size > MOST_JSON_BYTES:
         raise FileFormatError(f"the index is too large: {index.size} bytes, above 100 MB.")
-    homes = parse_object(index.read(0, index.size), "index").get("weight_map")
+    return parse_object(index.read(0, index.size), "index")
+
+
+def _weight_map(index: dict[str, Any]) -> dict[str, str]:
+    homes = index.get("weight_map")
     if not isinstance(homes, dict):
         raise FileFormatError(
             "this JSON has no weight_map, so it is not the index of a checkpoint. "

@@ -220,12 +220,13 @@ def test_a_group_that_cannot_be_kept_does_not_pass_its_rights_on(path, monkeypat
     ("tensors", "metadata", "error", "message"),
     [
         ({"__metadata__": [1]}, None, sc.InvalidArgumentError, "reserves the name __metadata__"),
-        ({3: [1]}, None, sc.InvalidArgumentError, "not 3"),
+        ({3: [1], "3": [2]}, None, sc.InvalidArgumentError, "both be stored as '3'"),
         ({"\ud800": [1]}, None, sc.InvalidArgumentError, "Unicode"),
-        ({"a": [1], "z": [1j]}, None, sc.UnsupportedDTypeError, "'z'.*complex128"),
+        ({"a": [1], "z": np.array([1j])}, None, sc.UnsupportedDTypeError, "'z'.*complex128"),
         ({"w": object()}, None, sc.UnsupportedDTypeError, "'w'.*not data"),
         ({"w": sc.empty(0, device="meta")}, None, sc.MetaStorageError, "'w'"),
-        ([[1]], None, sc.InvalidArgumentError, "must be a dict"),
+        (np.ones(2), None, sc.InvalidArgumentError, "must be a dict"),
+        ({}, {"storage_core.tree": ""}, sc.InvalidArgumentError, "reserved"),
         ({}, {"step": 3}, sc.InvalidArgumentError, "strings to strings"),
     ],
 )

@@ -99,9 +99,13 @@ def test_a_url_is_never_a_local_path(tmp_path, monkeypatch, spell):
     monkeypatch.chdir(tmp_path)
     os.makedirs("memory://bucket")
     url = spell("memory://bucket/a.safetensors?signature=secret")
-    with pytest.raises(sc.InvalidArgumentError, match="URL") as held:
+    if spell is Path:
+        with pytest.raises(sc.InvalidArgumentError, match="URL") as held:
+            sc.save(url, {"w": [1]})
+        assert "secret" not in str(held.value)
+    else:
         sc.save(url, {"w": [1]})
-    assert "secret" not in str(held.value)
+        need_module("fsspec").filesystem("memory").rm_file(os.fsdecode(url))
     assert not os.listdir("memory://bucket")
     sc.save(tmp_path / "memory:/bucket/a.safetensors", {"w": [1]})
     with pytest.raises(sc.InvalidArgumentError if spell is Path else FileNotFoundError):

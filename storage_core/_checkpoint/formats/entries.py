@@ -103,6 +103,14 @@ class Leaf:
     is_array: bool = False
 
 
+@dataclass(frozen=True, slots=True)
+class Repeated:
+    """A plain value of a saved tree that is also stored as the tensor `name`."""
+
+    name: str
+    value: Any
+
+
 class Header(NamedTuple):
     """All that one file says about itself.
 
@@ -111,6 +119,7 @@ class Header(NamedTuple):
         split: This file's number from 0, and how many files its checkpoint has.
         tree: Returns what was saved, with a Leaf for each tensor. A load changes none of it, and
             adds the tensors that it lacks. None if the file is flat.
+        record: Returns the record of a tree that we saved, which may span other shards too.
     """
 
     format: str
@@ -118,6 +127,7 @@ class Header(NamedTuple):
     metadata: Callable[[], dict[str, Any]] = dict
     split: tuple[int, int] = (0, 1)
     tree: Callable[[], Any] | None = None
+    record: Callable[[], str | None] = lambda: None
 
 
 def sources_of(entry: Entry) -> list[Source]:

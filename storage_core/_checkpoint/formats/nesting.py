@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from storage_core._checkpoint.formats.entries import Header, Leaf
+from storage_core._checkpoint.formats.entries import Leaf, Repeated
 from storage_core._checkpoint.formats.unpickling import Opaque
 
 
-def nest(header: Header, tensors: dict[str, Any]) -> Any:
-    return tensors if header.tree is None else filled(header.tree(), tensors)
+def nest(tree: Callable[[], Any] | None, tensors: dict[str, Any]) -> Any:
+    return tensors if tree is None else filled(tree(), tensors)
 
 
 def filled(tree: Any, tensors: Mapping[str, Any]) -> Any:
@@ -48,6 +48,9 @@ class _Filling:
         if kind is Leaf:
             self.placed.add(value.name)
             return self._tensors.get(value.name)
+        if kind is Repeated:
+            self.placed.add(value.name)
+            return self.copy(value.value)
         if id(value) in copies:
             return copies[id(value)]
         copy: Any

@@ -32,6 +32,8 @@ from storage_core._checkpoint.text import MOST_JSON_BYTES, is_text, parse_member
 from storage_core.errors import FileFormatError, InvalidArgumentError
 
 METADATA = "__metadata__"
+# Metadata of our own: the record of a tree, and a mark that the caller gave no "format".
+_TREE, _ADDED = "storage_core.tree", "storage_core.added"
 CODES = {
     "bool": "BOOL",
     **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
@@ -90,7 +92,8 @@ def parse(source: Source, sample: bytes) -> Header:
         kinds.clear()
         del members, metadata
     _check_tiling(entries, body, source.size)
-    return Header("safetensors", entries, functools.partial(_metadata, text))
+    callers = functools.partial(_callers_metadata, text)
+    return Header("safetensors", entries, callers, record=lambda: _metadata(text).get(_TREE))
 
 
 def encode(
@@ -110,8 +113,33 @@ def encode(
     return len(text).to_bytes(_PREFIX_BYTES, "little") + text
 
 
+def with_record(
+    metadata: Mapping[str, str] | None, record: str | None, *, in_folder: bool
+) -> dict[str, str] | None:
+    """Check the caller's metadata, and add ours."""
+    if metadata is not None and not is_metadata(metadata):
+        raise InvalidArgumentError(f"metadata must map strings to strings, not {quoted(metadata)}.")
+    fields = dict(metadata or {})
+    if reserved := fields.keys() & {_TREE, _ADDED}:
+        raise InvalidArgumentError(f"The metadata key {min(reserved)} is reserved. Leave it out.")
+    # Before version 5, transformers refuses a file that has metadata but no "format".
+    if "format" not in fields and (record is not None or in_folder):
+        fields |= {"format": "pt", _ADDED: "format"}
+    if record is not None:
+        fields[_TREE] = record
+    return None if metadata is None and not fields else fields
+
+
 def is_metadata(value: object) -> bool:
     return isinstance(value, Mapping) and all(map(is_text, (*value, *value.values())))
+
+
+def _callers_metadata(text: bytes) -> dict[str, Any]:
+    metadata = _metadata(text)
+    metadata.pop(_TREE, None)
+    if metadata.pop(_ADDED, None) == "format":
+        metadata.pop("format", None)
+    return metadata
 
 
 def _metadata(text: bytes) -> dict[str, Any]:

@@ -122,7 +122,7 @@ def without_secrets(text: str) -> str:
 
 
 @contextmanager
-def as_os_error(name: str, *, keeps_cause: bool = False) -> Iterator[None]:
+def as_os_error(name: str, *, keeps_cause: bool = False, verb: str = "read") -> Iterator[None]:
     """Raise whatever a client library fails with as an `OSError` that names the file.
 
     The client's own error is left out of the chain, as it may hold a signed URL.
@@ -137,7 +137,7 @@ def as_os_error(name: str, *, keeps_cause: bool = False) -> Iterator[None]:
         # fsspec reports every failed look-up as a missing file, with the real reason as its cause.
         reason = error.__cause__ or error if kind is FileNotFoundError else error
         cause = printable(without_secrets(" ".join(f"{type(reason).__name__}: {reason}".split())))
-        message = f"{printable(name)} cannot be read: {cause.removeprefix('OSError: ')}"
+        message = f"{printable(name)} cannot be {verb}: {cause.removeprefix('OSError: ')}"
         if keeps_cause:
             raise kind(message) from error
         raise_alone(kind(message))

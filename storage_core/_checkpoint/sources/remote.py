@@ -35,8 +35,9 @@ _VERSION_KEYS = (
 )
 
 
-def locate(url: str, options: dict[str, Any]) -> tuple[Folder, str | None]:
-    fsspec = import_extra("fsspec", "remote", "Loading from a URL")
+def file_system(url: str, options: dict[str, Any], purpose: str) -> tuple[Any, str]:
+    """Return the file system that serves a URL, and the path there."""
+    fsspec = import_extra("fsspec", "remote", purpose)
     shown = without_secrets(url)
     with as_os_error(shown):
         try:
@@ -45,6 +46,12 @@ def locate(url: str, options: dict[str, Any]) -> tuple[Folder, str | None]:
         except (ImportError, TypeError, ValueError) as error:
             cause = without_secrets(str(error))
             raise_alone(InvalidArgumentError(printable(f"{shown}: fsspec says: {cause}.")))
+    return system, path
+
+
+def locate(url: str, options: dict[str, Any]) -> tuple[Folder, str | None]:
+    system, path = file_system(url, options, "Loading from a URL")
+    shown = without_secrets(url)
     if "local" in system.protocol:
         return local.locate(path)
     is_web = path.startswith(("http://", "https://"))  # Behind a cache.

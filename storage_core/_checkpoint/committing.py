@@ -1,0 +1,163 @@
+"""Changes a folder from one checkpoint to another in one step, and clears what dead writers left.
+
+Each writer has a random *tag*, which is in the names of its shards, so no name is ever used twice
+and nothing reads a shard until the index lists it. Its *claim* is an empty file, made first.
+
+A clearer removes a claim, then reads the index, then removes that writer's shards unless they are
+listed. A committer writes the index and then looks for its claim. So at least one of them sees the
+other, even on a store that has no locks: the shards stay, or the commit is undone and raises.
+"""
+
+from __future__ import annotations
+
+import errno
+import json
+import os
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+from storage_core._checkpoint.choosing import INDEX, SINGLE, SUPERSEDED, TAGGED
+from storage_core._checkpoint.stores.base import Store, Write
+from storage_core._checkpoint.text import parse_object, printable
+from storage_core._checkpoint.writing import File, Sender
+from storage_core.errors import FileFormatError
+
+_CLAIM = re.compile(r"\.storage-core-([0-9a-f]{12})\.claim")
+_ANY_INDEX = re.compile(r"(?s).*\.index\b.*\.json")
+
+
+def shard_name(tag: str, number: int, count: int) -> str:
+    return f"model-{tag}-{number:05}-of-{count:05}.safetensors"
+
+
+@contextmanager
+def claiming(store: Store) -> Iterator[str]:
+    """Give a new tag. Its claim stays until `commit` or `clear`, and is locked in the block."""
+    tag = os.urandom(6).hex()
+    with store.create(_claim(tag), 0):
+        pass
+    with store.holding(_claim(tag)):
+        yield tag
+
+
+def write_shards(store: Store, tag: str, files: list[File], send: Sender) -> None:
+    """Write all of a writer's files, which `shard_name` names. A failure removes them."""
+    try:
+        like = next((name for name in store.names() if name in (INDEX, SINGLE)), None)
+        for number, file in enumerate(files, 1):
+            with store.create(shard_name(tag, number, len(files)), file.size, like) as write:
+                send(file, write)
+    except BaseException:
+        with suppress(OSError):
+            _remove_writers(store, {tag})
+        raise
+
+
+def commit(store: Store, index: Mapping[str, Any], tags: Collection[str]) -> None:
+    """Make the shards of these writers the checkpoint, and remove the one that it replaces.
+
+    A failure leaves the shards, since a request that has timed out may yet land.
+    """
+    with store.holding():
+        names, old = store.names(), store.read(INDEX)
+        if not {_claim(tag) for tag in tags}.issubset(names):
+            raise _cleared(store)
+        # While both are there, the single file is the checkpoint. So its removal is the commit.
+        first = _encode({**index, SUPERSEDED: SINGLE} if SINGLE in names else index)
+        store.put(INDEX, first)
+        if not {_claim(tag) for tag in tags}.issubset(store.names()):
+            if store.read(INDEX) == first:
+                store.delete(INDEX) if old is None else store.put(INDEX, old)
+            raise _cleared(store)
+        if SINGLE in names:
+            store.delete(SINGLE)
+            store.put(INDEX, _encode(index))
+        for tag in tags:
+            store.delete(_claim(tag))
+        _remove_replaced(store, old)
+
+
+@contextmanager
+def committing_single(store: Store, size: int) -> Iterator[Write]:
+    """Write a checkpoint of one file, and remove the one that it replaces."""
+    with ExitStack() as locked:
+        with store.replace(SINGLE, size) as write:
+            yield write
+            locked.enter_context(store.holding())
+            if (old := store.read(INDEX)) is not None:
+                marked = _encode({**_parse(old), SUPERSEDED: SINGLE})
+                store.put(INDEX, marked)
+        if old is not None and store.read(INDEX) == marked:
+            store.delete(INDEX)
+        _remove_replaced(store, old)
+
+
+def clear(store: Store, spares: Callable[[str], bool] = lambda tag: False) -> None:
+    """Remove all that was never committed, but for the writers that are spared or known to live."""
+    for name in (INDEX, SINGLE):
+        store.abandon(name)
+    tags = {tag for tag in _tags(store.names()) if not spares(tag)}
+    _remove_writers(store, {tag for tag in tags if not store.is_held(_claim(tag))})
+
+
+def _remove_replaced(store: Store, old: bytes | None) -> None:
+    names = store.names()
+    listed = _listed(store, names)
+    homes = _parse(old or b"{}").get("weight_map")
+    shards = set(map(str, homes.values())) if isinstance(homes, dict) else set()
+    for name in names:
+        is_shard = name in shards and name.endswith(".safetensors") and name != SINGLE
+        if is_shard and name not in listed and json.dumps(name) not in listed:
+            store.delete(name)
+    # A writer that still has its claim may be at work.
+    _remove_writers(store, {tag for tag in _tags(names) if _claim(tag) not in names})
+
+
+def _remove_writers(store: Store, tags: Collection[str]) -> None:
+    if not tags:
+        return
+    names = store.names()
+    for tag in tags:
+        if _claim(tag) in names:
+            store.delete(_claim(tag))
+            store.abandon(f"model-{tag}-")
+    listed = _listed(store, store.names())
+    unlisted = {tag for tag in tags if f"model-{tag}-" not in listed}
+    for name in names:
+        if (shard := TAGGED.match(name)) and shard[1] in unlisted:
+            store.delete(name)
+
+
+def _listed(store: Store, names: list[str]) -> str:
+    """Return the text of every index in the folder. What it mentions is never removed."""
+    texts = [store.read(name) or b"" for name in {INDEX, *filter(_ANY_INDEX.fullmatch, names)}]
+    return b"".join(texts).decode(errors="replace")
+
+
+def _tags(names: list[str]) -> set[str]:
+    return {found[1] for name in names if (found := TAGGED.match(name) or _CLAIM.fullmatch(name))}
+
+
+def _claim(tag: str) -> str:
+    return f".storage-core-{tag}.claim"
+
+
+def _cleared(store: Store) -> OSError:
+    return OSError(
+        errno.ECANCELED,
+        f"Another save to {printable(store.describe())} took this one for dead and cleared its "
+        "files, so it was not committed. Save again, one save at a time.",
+    )
+
+
+def _encode(index: Mapping[str, Any]) -> bytes:
+    return json.dumps(index, indent=2).encode() + b"\n"
+
+
+def _parse(index: bytes) -> dict[str, Any]:
+    try:
+        return parse_object(index, "index")
+    except FileFormatError:  # A damaged checkpoint can be replaced too.
+        return {}
