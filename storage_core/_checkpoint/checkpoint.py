@@ -29,6 +29,7 @@ def load(
     *,
     names: Iterable[str] | None = None,
     mmap: bool = False,
+    direct: bool | None = None,
     progress: Callable[[int, int], object] | None = None,
     slices: Mapping[str, Any] | None = None,
     into: Mapping[str, Any] | None = None,
@@ -46,6 +47,8 @@ def load(
         names: The tensors to read. None means all or, with `into`, those that it names.
         mmap: Map local files instead of reading them, on cpu only. The tensors are read-only, and
             the files must not be changed in place while they live.
+        direct: Whether to read local files past the page cache. None does so only for those that
+            are not cached, and too large to stay cached beside the result.
         progress: Called on this thread with the bytes of tensor data read so far, and their total.
         slices: A basic index for each tensor of which only a part is wanted.
         into: Writable data for each tensor that is to land in memory which you already have.
@@ -53,7 +56,7 @@ def load(
         variant: Which of a folder's checkpoints to take, such as "fp16".
         storage_options: For a URL, the settings of its client, such as headers or credentials.
     """
-    request = Load(device, dtype, names, mmap, progress, slices, into)
+    request = Load(device, dtype, names, mmap, progress, slices, into, direct)
     with closing(Shards(path, variant, storage_options)) as shards:
         return nest(shards.tree() if nested else None, request.run(shards))
 
@@ -93,7 +96,7 @@ class Checkpoint(Mapping[str, TensorInfo]):
         self._lock = threading.RLock()
         self._users, self._is_closed = 0, False
         try:
-            # Where reading a header means fetching its file, that waits until it is wanted.
+            # Where reading a header may mean fetching its file, that waits until it is wanted.
             if not shards.folder.downloads:
                 shards.entries()
         except BaseException:
@@ -139,6 +142,7 @@ class Checkpoint(Mapping[str, TensorInfo]):
         *,
         names: Iterable[str] | None = None,
         mmap: bool = False,
+        direct: bool | None = None,
         progress: Callable[[int, int], object] | None = None,
         slices: Mapping[str, Any] | None = None,
         into: Mapping[str, Any] | None = None,
@@ -146,7 +150,7 @@ class Checkpoint(Mapping[str, TensorInfo]):
     ) -> dict[str, Tensor] | Any:
         """Read tensors, as `storage_core.load` does. Several threads may do so at once."""
         with self._in_use():
-            request = Load(device, dtype, names, mmap, progress, slices, into)
+            request = Load(device, dtype, names, mmap, progress, slices, into, direct)
             return nest(self._shards.tree() if nested else None, request.run(self._shards))
 
     def _tree(self) -> Any:

@@ -16,7 +16,7 @@ from storage_core._base.layout import Axes
 from storage_core._base.sizes import ALIGNMENT, aligned
 from storage_core._checkpoint.formats.entries import Entry, is_packed, moved, stored_shape
 from storage_core._checkpoint.sources.base import Source
-from storage_core._copy.staging import CHUNK_BYTES, chunk_bytes
+from storage_core._copy.staging import CHUNK_BYTES, chunk_bytes, chunk_bytes_among
 from storage_core._copy.streaming import can_receive_in_place
 from storage_core._device.context import DeviceContext
 from storage_core._memory.view import StridedView
@@ -77,10 +77,17 @@ def plan(jobs: list[Job], *, joins: bool, is_new: bool) -> list[list[Chunk]]:
     by_source: dict[Source, list[Job]] = {}
     for source, run in itertools.groupby(jobs, lambda job: job[0].source):
         by_source.setdefault(source, []).extend(run)
-    tasks, most_room = [], chunk_bytes()
+    tasks, whole_room = [], chunk_bytes()
     for source, its_jobs in by_source.items():
         its_jobs.sort(key=lambda job: job[0].start)
-        chunks = _join(source, _parts(its_jobs, is_new, most_room), joins, most_room)
+        most, most_room = CHUNK_BYTES, whole_room
+        if source.is_remote:
+            source.prepare(nbytes := sum([_reach(entry) for entry, _ in its_jobs]))
+            if source.is_remote and joins:  # Each connection gets a chunk, and a buffer for it.
+                most = min(most, max(aligned(nbytes // source.threads), source.request_bytes))
+                most_room = chunk_bytes_among(source.threads)
+        parts = _parts(its_jobs, is_new, most, most_room)
+        chunks = _join(source, parts, joins, most, most_room)
         tasks += [chunks] if source.is_sequential else [[chunk] for chunk in chunks]
     return tasks
 
@@ -105,7 +112,17 @@ def _room_for(entry: Entry, most_room: int) -> int:
     return min(most_room, _MOST_DECODING_ROOM) if is_cut_small else most_room
 
 
-def _join(source: Source, parts: Iterator[Part], joins: bool, most_room: int) -> list[Chunk]:
+def _reach(entry: Entry) -> int:
+    """Return about how many bytes it takes to read a tensor, with the gaps between its columns."""
+    if entry.strides is None or entry.skips_rows:
+        return entry.nbytes
+    low, high = layout.extent(entry.shape, entry.strides)
+    return entry.nbytes * (high - low) // math.prod(entry.shape)
+
+
+def _join(
+    source: Source, parts: Iterator[Part], joins: bool, most: int, most_room: int
+) -> list[Chunk]:
     chunks: list[Chunk] = []
     gap, members, last_context = small_gap(source), list[Part](), None
     end = total = needed = 0
@@ -117,7 +134,7 @@ def _join(source: Source, parts: Iterator[Part], joins: bool, most_room: int) ->
             is_alone
             or context is not last_context
             or not 0 <= start - end <= gap
-            or total > CHUNK_BYTES
+            or total > most
             or (needed and needed > _room_for(entry, most_room))
             or len(members) == _MOST_PARTS
         ):
@@ -129,17 +146,17 @@ def _join(source: Source, parts: Iterator[Part], joins: bool, most_room: int) ->
     return chunks
 
 
-def _parts(jobs: list[Job], is_new: bool, most_room: int) -> Iterator[Part]:
+def _parts(jobs: list[Job], is_new: bool, most: int, most_room: int) -> Iterator[Part]:
     for entry, target in jobs:
         is_plain = target.dtype is entry.dtype and target.is_contiguous and not entry.fixes
         if not is_plain or not (entry.strides is None or is_packed(entry)):
             cut = _cut if entry.scaling is None else _cut_scaled
             yield from cut(entry, target, _room_for(entry, most_room))
-        elif entry.nbytes <= CHUNK_BYTES and target.allocation.context.is_host:
+        elif entry.nbytes <= most and target.allocation.context.is_host:
             yield _new(Part, (entry, entry.start, entry.nbytes, target, None, 0))
         else:
             in_place = can_receive_in_place(target, is_new)
-            step = CHUNK_BYTES if in_place else most_room
+            step = most if in_place else most_room
             for offset in range(0, entry.nbytes, step):
                 view = target.part(offset, step, target.dtype)
                 room = 0 if in_place else aligned(view.nbytes)

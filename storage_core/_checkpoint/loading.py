@@ -23,6 +23,7 @@ from storage_core._checkpoint.formats.entries import Entry, is_packed
 from storage_core._checkpoint.quantized import Quantized
 from storage_core._checkpoint.reading import read_all
 from storage_core._checkpoint.shards import Shards
+from storage_core._checkpoint.sources import direct
 from storage_core._checkpoint.sources.base import Mapper
 from storage_core._checkpoint.text import printable, quoted
 from storage_core._interop import torch_tensors
@@ -49,6 +50,7 @@ class Load:
         progress: Callable[[int, int], object] | None,
         slices: Mapping[str, Any] | None,
         into: Mapping[str, Any] | None,
+        direct: bool | None = None,
     ) -> None:
         self._context = context = get_context(device)
         self._dtype = None if dtype is None else dtypes.resolve(dtype)
@@ -63,7 +65,11 @@ class Load:
             raise InvalidArgumentError(
                 f"progress must be a function or None, not {quoted(progress)}."
             )
-        self._mmap, self._progress = bool(mmap), progress
+        if direct not in (None, False, True):
+            raise InvalidArgumentError(f"direct must be True, False or None, not {quoted(direct)}.")
+        if direct and mmap:
+            raise InvalidArgumentError("mmap=True maps the page cache, which direct=True avoids.")
+        self._mmap, self._progress, self._direct = bool(mmap), progress, direct
         self._slices = selecting.as_mapping(slices, "slices")
         self._into = selecting.as_mapping(into, "into")
         self._names = selecting.as_names(into if names is None else names)
@@ -83,11 +89,13 @@ class Load:
         try:
             jobs = self._allocate(fresh, entries, given.keys() | mapped.keys())
             self._report(0)
-            read_all(jobs, self._report, is_new=True)
+            with direct.chosen(self._direct, self._total, fresh, given):
+                read_all(jobs, self._report, is_new=True)
             if given:
                 torch_tensors.mark_written(self._into[name] for name in given)
                 jobs = [(entries[name], view) for name, view in given.items() if name in entries]
-                read_all(jobs, self._report)
+                with direct.chosen(self._direct, self._total, fresh, given):
+                    read_all(jobs, self._report)
             if self._done < self._total:  # What is mapped, or is on meta.
                 self._report(self._total - self._done)
             shards.require_unchanged(quantized.stored_names(entries))

@@ -15,6 +15,7 @@ from storage_core._checkpoint import chunks, decoding, scale_pages, workers
 from storage_core._checkpoint.chunks import Chunk, Job, Part
 from storage_core._checkpoint.formats import pieces
 from storage_core._checkpoint.formats.entries import stored_shape
+from storage_core._checkpoint.sources import direct
 from storage_core._checkpoint.sources.base import Source
 from storage_core._copy import staging, streaming, transfers
 from storage_core._copy.conversion import convert_beyond_link
@@ -75,9 +76,12 @@ def read_all(jobs: list[Job], report: Callable[[int], None], *, is_new: bool = F
 
 
 def _threads(tasks: list[list[Chunk]]) -> int:
-    source = tasks[0][0].source
-    if source.is_remote:  # Its threads wait for a server, not for a core.
-        return min(workers.thread_limit(source.threads), source.threads)
+    firsts = [task[0] for task in tasks]
+    source = next((chunk.source for chunk in firsts if chunk.source.is_remote), firsts[0].source)
+    if source.is_remote or direct.choice.get():  # They wait for a server or a disk, not for a core.
+        threads = min(workers.thread_limit(source.threads), source.threads)
+        room = max([chunk.room for chunk in firsts])
+        return min(threads, staging.buffers_with_room(room)) if room else threads
     # Tiny tensors are mostly work for the interpreter, at which threads only hinder each other.
     nbytes = sum([c.nbytes - _BYTES_PER_PART * len(c.parts) for task in tasks for c in task])
     return min(

@@ -76,6 +76,18 @@ def chunk_bytes() -> int:
     return min(CHUNK_BYTES, max(buffer_size(share // 2 + 1), _SMALLEST_CHUNK))
 
 
+def chunk_bytes_among(threads: int) -> int:
+    """Return the size at which each of so many threads can have a staging buffer at once."""
+    whole = chunk_bytes()
+    return min(whole, max(whole * MOST_CHUNKS // threads, _SMALLEST_CHUNK))
+
+
+def buffers_with_room(nbytes: int) -> int:
+    """Return how many buffers of this size leave half of what is free under the host's limit."""
+    tier = tiers[host_context()]
+    return max((tier.limit - tier.in_use()) // (2 * buffer_size(nbytes)), 1)
+
+
 def buffer_size(nbytes: int) -> int:
     """Round up to a power of two, so that a staging buffer is usually found in the cache."""
     return max(1 << (nbytes - 1).bit_length(), _SMALLEST_BYTES)

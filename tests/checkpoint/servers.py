@@ -22,7 +22,7 @@ class _Handler(SimpleHTTPRequestHandler):
         server, path = self.server, self.translate_path(urlsplit(self.path).path)
         server.requests.append(self.path)
         server.headers.append(self.headers)
-        if server.token != self.headers["Authorization"]:
+        if server.checks_token and server.token != self.headers["Authorization"]:
             return self.send_error(401)
         if answer := server.answer(self):
             return self.reply(*answer)
@@ -80,6 +80,7 @@ class _Server(ThreadingHTTPServer):
     """`fault` spoils each long reply, and those in `faults` one each."""
 
     fault = token = None
+    checks_token = True
     sent = 0
     request_queue_size = 64
 

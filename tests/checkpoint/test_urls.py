@@ -199,21 +199,3 @@ def test_the_hub_is_not_needed_for_what_is_cached():
     need_checkpoint(MINILM)
     program = f"import storage_core as sc; print(len(sc.load('hf://{MINILM}', 'meta')))"
     assert run_python(program, env={"HF_HUB_OFFLINE": "1"}).stdout.split() == ["104"]
-
-
-def test_the_hub_is_asked_only_for_the_shards_that_are_needed(tmp_path, monkeypatch):
-    hub, fetched = need_module("huggingface_hub"), []
-    write_shards(tmp_path, {"one": {"w": ARRAYS["w"]}, "two": {"n": ARRAYS["n"]}})
-
-    def download(filename, **_):
-        fetched.append(filename)
-        return tmp_path / filename
-
-    monkeypatch.setattr(hub.HfApi, "list_repo_files", lambda *_, **__: os.listdir(tmp_path))
-    monkeypatch.setattr(hub, "hf_hub_download", download)
-    with sc.Checkpoint(
-        f"hf://org/repo@{'0' * 40}", storage_options={"cache_dir": tmp_path / "cache"}
-    ) as file:
-        assert list(file) == ["w", "n"]
-        assert contents(file.load(names="n")) == contents({"n": ARRAYS["n"]})
-    assert fetched == ["model.safetensors.index.json", "two"]

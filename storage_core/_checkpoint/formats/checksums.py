@@ -53,8 +53,11 @@ class Wrapper(Source):
     def __init__(self, inner: Source, start: int, size: int) -> None:
         self._inner, self._start = inner, start
         self.name, self.size = inner.name, size
-        self.request_bytes, self.threads = inner.request_bytes, inner.threads
-        self.is_remote = inner.is_remote
+        self.read_like(inner)
+
+    def prepare(self, nbytes: int) -> None:
+        self._inner.prepare(nbytes)
+        self.read_like(self._inner)
 
     def read_into(self, buffers: list[memoryview], position: int) -> None:
         self._inner.read_into(buffers, self._start + position)

@@ -16,9 +16,12 @@ from storage_core.errors import FileFormatError, InvalidArgumentError, StorageEr
 Mapper: TypeAlias = Callable[[int, int], memoryview]
 """Maps a file from a start to an end. It is equal for all the sources that lie in that file."""
 
+MOST_REQUESTS = 32
+"""How many requests at once fill a link on which each is slow."""
+
 
 class Source(ABC):
-    """An open file, which any number of threads may read at once.
+    """An open file, which any number of threads may read at once. Dropping it closes it.
 
     Attributes:
         name: What messages call it.
@@ -53,6 +56,14 @@ class Source(ABC):
         """Give what one thread should read through. A sequential source keeps its place there."""
         yield self
 
+    def read_like(self, other: Source) -> None:
+        """Take on how another source likes to be read."""
+        self.request_bytes, self.threads = other.request_bytes, other.threads
+        self.is_remote = other.is_remote
+
+    def prepare(self, nbytes: int) -> None:  # noqa: B027
+        """Learn that so many more bytes are about to be read. A remote source may become local."""
+
     def mapping(self) -> tuple[Mapper, int] | None:
         """Return how to map the file that holds these bytes, and where in it they begin."""
         return None
@@ -69,19 +80,20 @@ class Source(ABC):
             "Load it again once it is complete."
         )
 
-    def inherited(self) -> InvalidArgumentError:
-        return InvalidArgumentError(
-            f"{printable(self.name)} was opened before this process was forked, and cannot be "
-            "shared with the parent. Open it again in the child."
-        )
+
+def inherited(name: str) -> InvalidArgumentError:
+    return InvalidArgumentError(
+        f"{printable(name)} was opened before this process was forked, and cannot be "
+        "shared with the parent. Open it again in the child."
+    )
 
 
 class Folder(ABC):
     """Where a checkpoint's files lie. Their names count from here, and may hold a `/`.
 
     Attributes:
-        is_local: Whether its files are on this machine once they are open.
-        downloads: Whether opening a file fetches all of it.
+        is_local: Whether its files are on this machine, or are fetched to it to be mapped.
+        downloads: Whether a file may have to be fetched, so that none is opened ahead of need.
     """
 
     is_local = False

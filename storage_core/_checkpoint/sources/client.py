@@ -18,7 +18,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import SplitResult, quote, unquote, urlencode, urljoin, urlsplit
 
 import urllib3
@@ -34,6 +34,7 @@ PATIENCE_SECONDS = 30.0
 PAUSES_SECONDS = (0.1, 0.3, 1.0, 2.0, 4.0, 8.0, 12.0)
 _POLL_SECONDS = 0.1
 _MOST_REDIRECTS = 10
+_REDIRECT_SECONDS = 60
 _IDLE_CONNECTIONS = 64
 _TARGET = ":path"
 _CREDENTIALS = ("Authorization", "Cookie", "Host")
@@ -44,13 +45,13 @@ _clients: weakref.WeakSet[Client] = weakref.WeakSet()
 class StatusError(OSError):
     """A reply that is neither a success nor a redirect."""
 
-    def __init__(self, reply: urllib3.BaseHTTPResponse) -> None:
+    def __init__(self, status: int, retry_after: str | None, detail: str = "") -> None:
         # The server's own phrase might repeat the request.
-        phrase = http.client.responses.get(reply.status, "")
-        super().__init__(f"the server answered {reply.status} {phrase}".strip())
-        self.status, self.retry_after = reply.status, 0.0
+        answer = f"the server answered {status} {http.client.responses.get(status, '')}".strip()
+        super().__init__(f"{answer}: {detail}" if detail else answer)
+        self.status, self.retry_after = status, 0.0
         with suppress(urllib3.exceptions.InvalidHeader):
-            self.retry_after = urllib3.Retry().get_retry_after(reply) or 0.0
+            self.retry_after = urllib3.Retry().parse_retry_after(retry_after or "0")
 
 
 def retrying(attempt: Callable[[], T], progress: Callable[[], int] = int) -> T:
@@ -64,7 +65,7 @@ def retrying(attempt: Callable[[], T], progress: Callable[[], int] = int) -> T:
             return attempt()
         except (OSError, http.client.HTTPException, urllib3.exceptions.HTTPError) as error:
             if not _may_pass(error):
-                raise _as_builtin(error) from None
+                raise _as_builtin(error) from error.__cause__
             if progress() != reached:
                 reached = None
                 continue
@@ -91,6 +92,8 @@ def _may_pass(error: BaseException) -> bool:
     error = _root(error)
     if isinstance(error, StatusError):
         return error.status in (408, 429) or (error.status >= 500 and error.status != 501)
+    if isinstance(error, urllib3.exceptions.ClosedPoolError):  # By another file of the checkpoint.
+        return True
     if isinstance(error, socket.gaierror):
         return error.errno == socket.EAI_AGAIN
     if isinstance(error, ssl.SSLError):
@@ -111,27 +114,38 @@ def _as_builtin(error: BaseException) -> BaseException:
     return error
 
 
-class Client:
-    """The connections of one checkpoint, for any number of threads. A forked child has its own."""
+class _Redirect(NamedTuple):
+    url: str
+    headers: urllib3.HTTPHeaderDict
+    expiry: float
 
-    def __init__(self, options: WebOptions) -> None:
-        self._options = options
+
+class Client:
+    """The connections of one checkpoint, for any number of threads. A forked child has its own.
+
+    With `keeps_redirects`, requests go straight to where a URL led, for a minute.
+    """
+
+    def __init__(self, options: WebOptions, keeps_redirects: bool) -> None:
+        self._options, self._keeps_redirects = options, keeps_redirects
+        self._redirects: dict[str, _Redirect] = {}
         self._managers: dict[tuple[str, str], urllib3.PoolManager] = {}
         _clients.add(self)
 
     @contextmanager
     def get(self, url: str, headers: Mapping[str, str]) -> Iterator[http.client.HTTPResponse]:
         """Give the reply at the end of the redirects, or raise `StatusError`."""
-        options = self._options
+        options, first = self._options, url
         sent = urllib3.HTTPHeaderDict(options.headers)
-        sent.update({**headers, "Accept-Encoding": "identity"})
         if options.params:
             url += ("&" if "?" in url else "?") + urlencode(options.params, doseq=True)
-        for _ in range(1 + _MOST_REDIRECTS):
+        if (kept := self._redirects.get(first)) and time.time() < kept.expiry:
+            url, sent = kept.url, kept.headers.copy()
+        for hops in range(1 + _MOST_REDIRECTS):
             parts = urlsplit(url)
             if parts.username is not None:
                 sent.setdefault("Authorization", _login(parts))
-            reply = self._send(parts, sent)
+            reply = self._send(parts, sent, {**headers, "Accept-Encoding": "identity"})
             # Only the reply of http.client, which urllib3 wraps, reads into a buffer with no copy.
             body: http.client.HTTPResponse = reply._fp  # type: ignore[attr-defined]
             is_reusable = False
@@ -140,9 +154,15 @@ class Client:
                 if location:
                     body.read(4096)
                 elif reply.status in (200, 206, 412, 416):
+                    if hops and self._keeps_redirects:
+                        expiry = time.time() + _REDIRECT_SECONDS
+                        self._redirects[first] = _Redirect(url, sent, expiry)
                     yield body
+                elif kept and reply.status in (401, 403, 404, 410):
+                    self._redirects.pop(first, None)
+                    raise ConnectionError("the URL that the server redirected to has expired")
                 else:
-                    raise StatusError(reply)
+                    raise StatusError(reply.status, reply.headers.get("Retry-After"))
                 is_reusable = body.isclosed()
             finally:
                 if not is_reusable:
@@ -163,7 +183,11 @@ class Client:
             for key in manager.pools.keys():  # noqa: SIM118
                 manager.pools[key].close()
 
-    def _send(self, parts: SplitResult, headers: Mapping[str, str]) -> urllib3.BaseHTTPResponse:
+    def _send(
+        self, parts: SplitResult, users: urllib3.HTTPHeaderDict, ours: Mapping[str, str]
+    ) -> urllib3.BaseHTTPResponse:
+        headers = users.copy()
+        headers.update(ours)
         scheme, host = origin = _origin(parts)
         if scheme not in ("http", "https"):
             raise OSError("the server redirects to a URL that is not HTTP")

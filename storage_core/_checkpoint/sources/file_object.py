@@ -12,7 +12,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from storage_core._checkpoint.sources.base import Folder, Source, as_os_error, without_secrets
+from storage_core._checkpoint.sources.base import (
+    Folder,
+    Source,
+    as_os_error,
+    inherited,
+    without_secrets,
+)
 from storage_core._checkpoint.sources.local import LocalFile
 from storage_core._checkpoint.text import quoted
 from storage_core.errors import FileFormatError, InvalidArgumentError
@@ -73,7 +79,7 @@ class FileObject(Source):
         process = os.getpid()
         # Whatever else it reads from, a descriptor or a connection, the parent reads from too.
         if process not in self._locks and not isinstance(self._file, io.BytesIO):
-            raise self.inherited()
+            raise inherited(self.name)
         lock = self._locks.setdefault(process, threading.Lock())
         with lock, as_os_error(self.name, keeps_cause=True):
             yield

@@ -1,4 +1,4 @@
-"""`hf://org/repo[@revision][/path]`: files that huggingface_hub fetches into its own cache.
+"""`hf://org/repo[@revision][/path]`: files of the Hub, by ranges or through its cache.
 
 The revision is resolved once, so all the files of a load belong to one commit. The commit's list of
 files is kept in the cache, so that the same checkpoint is chosen when the Hub is out of reach.
@@ -8,16 +8,21 @@ from __future__ import annotations
 
 import errno
 import json
+import os
 import re
+import threading
+from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import unquote
 
 from storage_core._checkpoint.atomic import replacing
+from storage_core._checkpoint.sources import web, web_options
 from storage_core._checkpoint.sources.base import (
     Folder,
+    Mapper,
     Source,
     as_os_error,
     import_extra,
@@ -34,6 +39,8 @@ _ADDRESS = re.compile(
 _OPTIONS = ("token", "cache_dir", "endpoint", "local_files_only")
 # No other file in a folder is chosen before these, or with a variant before that variant of them.
 _FIRST_CHOICE = re.compile(r"model(\.[^.]+)?\.safetensors(\.index(\.[^.]+)?\.json)?")
+# Once loads have wanted this share of a file, it is fetched whole, and so is cached for the next.
+_WHOLE_SHARE = 0.25
 
 
 def locate(url: str, options: dict[str, Any]) -> tuple[Folder, str | None]:
@@ -123,6 +130,27 @@ class _Repository:
                 file.write(json.dumps(listed).encode())
         return listed
 
+    def ranges(self, path: PurePosixPath) -> Source | None:
+        """Open a file to be read by ranges, unless it is cached or can only be fetched whole."""
+        where = {**self._where, "filename": str(path), "revision": self._commit}
+        is_offline = self._options.get("local_files_only") or self._hub.is_offline_mode()
+        # An index or a configuration is wanted whole, and offline too.
+        if is_offline or path not in self.files or path.suffix == ".json":
+            return None
+        if isinstance(self._hub.try_to_load_from_cache(**where, cache_dir=self._cache), str):
+            return None
+        url = self._hub.hf_hub_url(**where, endpoint=self._options.get("endpoint"))
+        with web.unless_refused():  # huggingface_hub can say why, or may be set up to get through.
+            file = web.WebFile(self._server, url, f"{self.name}/{path}")
+            file.is_atomic = True
+            return file
+        return None
+
+    @cached_property
+    def _server(self) -> web.Server:
+        headers = self._hub.utils.build_hf_headers(token=self._options.get("token"))
+        return web.Server(web_options.parse({"headers": headers}, "hf"), keeps_redirects=True)
+
     def fetch(self, path: PurePosixPath) -> Path:
         # Asking for a file that is not there gives errors that blame the connection.
         if path not in self.files:
@@ -173,6 +201,49 @@ class HubFolder(Folder):
         return list(names if is_sharded else names | {"model.safetensors"})
 
     def open(self, name: str) -> Source:
+        ranges = self._repository.ranges(self._path / name)
+        return self._fetch(name) if ranges is None else _HubFile(ranges, partial(self._fetch, name))
+
+    def _fetch(self, name: str) -> Source:
         source = self._cache.open_path(self._repository.fetch(self._path / name))
         source.name = self.describe(name)
         return source
+
+
+class _HubFile(Source):
+    """A file that is read by ranges until much of it is wanted, and from the cache after that."""
+
+    def __init__(self, ranges: Source, fetch: Callable[[], Source]) -> None:
+        self.name, self.stem, self.size = ranges.name, ranges.stem, ranges.size
+        self._ranges = self._current = ranges
+        self._fetch, self._wanted = fetch, 0
+        self._locks: dict[int, threading.Lock] = {}  # A forked child needs one that is free.
+        self.read_like(ranges)
+
+    def prepare(self, nbytes: int) -> None:
+        self._wanted += nbytes
+        if self._wanted > self.size * _WHOLE_SHARE:
+            self._whole()
+
+    def read_into(self, buffers: list[memoryview], position: int) -> None:
+        if self._current is self._ranges:
+            with web.unless_refused():  # A mirror may serve no ranges.
+                return self._ranges.read_into(buffers.copy(), position)
+        return self._whole().read_into(buffers, position)
+
+    def mapping(self) -> tuple[Mapper, int] | None:
+        return self._whole().mapping()
+
+    def require_unchanged(self) -> None:
+        self._current.require_unchanged()
+
+    def close(self) -> None:
+        self._ranges.close()
+        self._current.close()
+
+    def _whole(self) -> Source:
+        with self._locks.setdefault(os.getpid(), threading.Lock()):
+            if self._current is self._ranges:
+                self._current = self._fetch()
+                self.read_like(self._current)
+        return self._current

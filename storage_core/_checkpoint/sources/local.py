@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from storage_core._base.maps import map_file
+from storage_core._checkpoint.sources import direct
 from storage_core._checkpoint.sources.base import Folder, Mapper, Source
 from storage_core._checkpoint.text import quoted
 from storage_core.errors import FileFormatError, InvalidArgumentError
@@ -68,6 +69,13 @@ class LocalFolder(Folder):
         return file if self._spare_descriptors >= 0 else _ReopenedFile(file)
 
 
+class _QuietFile(FileIO):
+    """Closes with no warning when it is dropped."""
+
+    def __del__(self) -> None:
+        self.close()
+
+
 class LocalFile(Source):
     """A regular file.
 
@@ -77,7 +85,7 @@ class LocalFile(Source):
 
     def __init__(self, path: Path, file: FileIO | None = None) -> None:
         self.name, self.stem, self.path = str(path), path.stem, path.absolute()
-        self._file = file or FileIO(self.name, opener=_open_without_waiting)
+        self._file = file or _QuietFile(self.name, opener=_open_without_waiting)
         self._lock = threading.Lock()
         try:
             self.status = status = os.fstat(self._file.fileno())
@@ -104,6 +112,10 @@ class LocalFile(Source):
         raise self.changed("truncated")
 
     def _read_some(self, buffers: list[memoryview], position: int) -> int:
+        if direct.choice.get() and (
+            count := direct.read_into(self._file.fileno(), buffers, position)
+        ):
+            return count
         if hasattr(os, "preadv"):
             return os.preadv(self._file.fileno(), buffers, position)
         with self._lock:

@@ -8,7 +8,10 @@ from __future__ import annotations
 
 import html
 import re
+import time
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import PurePosixPath
 from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import urljoin, urlsplit
@@ -16,6 +19,7 @@ from urllib.parse import urljoin, urlsplit
 from storage_core._base.sizes import MIB
 from storage_core._checkpoint.sources import web_options
 from storage_core._checkpoint.sources.base import (
+    MOST_REQUESTS,
     Folder,
     Source,
     as_os_error,
@@ -31,6 +35,7 @@ if TYPE_CHECKING:
 _RANGE = re.compile(r"bytes[ =](\d{1,20})-(\d{1,20})/(\d{1,20})", re.ASCII | re.IGNORECASE)
 _LINK = re.compile(r"""<a\s(?:[^<>]*?\s)?href=["']([^"'<>?#]+)""", re.IGNORECASE)
 _MOST_LISTING_BYTES = 16 * MIB
+_AT_ONCE_SECONDS = 10
 
 
 def locate(url: str, options: dict[str, Any]) -> tuple[Folder, str | None]:
@@ -44,16 +49,16 @@ def locate(url: str, options: dict[str, Any]) -> tuple[Folder, str | None]:
         raise InvalidArgumentError(
             "The URL has no valid host and port. In a password, quote any of / ? # [ ]."
         )
-    server = _Server(web_options.parse(options, parts.scheme))
+    server = Server(web_options.parse(options, parts.scheme))
     path += "" if parts.path else "/"
     return UrlFolder.around(server, path, mark + query, path, path.endswith("/"), is_web=True)
 
 
-class _Server:
-    def __init__(self, options: web_options.WebOptions) -> None:
+class Server:
+    def __init__(self, options: web_options.WebOptions, *, keeps_redirects: bool = False) -> None:
         import_extra("urllib3", "remote", "Loading from a URL")
         client = import_extra(f"{__package__}.client", "remote", "Loading from a URL")
-        self.client, self.retrying = client.Client(options), client.retrying
+        self.client, self.retrying = client.Client(options, keeps_redirects), client.retrying
 
     def list(self, url: str) -> list[str]:
         """Return the links on a folder's page that lead to what lies directly in it."""
@@ -90,12 +95,34 @@ class _Part(NamedTuple):
     version: _Version
 
 
-class WebFile(Source):
-    request_bytes = MIB
-    threads = 4
-    is_remote = True
+@contextmanager
+def unless_refused() -> Iterator[None]:
+    """End the block quietly if it is refused at once, for a caller that has another way to read.
 
-    def __init__(self, server: _Server, url: str, name: str) -> None:
+    A failure that has been retried for long is raised, since the other way would wait again.
+    """
+    began = time.monotonic()
+    try:
+        yield
+    except OSError:
+        if time.monotonic() - began > _AT_ONCE_SECONDS:
+            raise
+
+
+class WebFile(Source):
+    """A file at a URL.
+
+    Attributes:
+        is_atomic: Whether the server never writes a file in place, so that the headers of a reply
+            vouch for all of its bytes.
+    """
+
+    request_bytes = MIB
+    threads = MOST_REQUESTS
+    is_remote = True
+    is_atomic = False
+
+    def __init__(self, server: Server, url: str, name: str) -> None:
         self.name, self.stem = name, PurePosixPath(name).stem
         self._server, self._url = server, url
         try:
@@ -106,6 +133,10 @@ class WebFile(Source):
         self.size, etag = self._version.size, self._version.etag
         self._condition = {"If-Match": etag} if etag and etag.startswith('"') else {}
 
+    def address(self) -> str:
+        """Return the URL for the next request."""
+        return self._url
+
     def read_into(self, buffers: list[memoryview], position: int) -> None:
         unfilled, end = deque(buffers), position + sum(map(len, buffers))
 
@@ -114,7 +145,7 @@ class WebFile(Source):
             if not unfilled:  # The last attempt failed after its last byte.
                 return
             headers = {"Range": f"bytes={position}-{end - 1}", **self._condition}
-            with self._server.client.get(self._url, headers) as reply:
+            with self._server.client.get(self.address(), headers) as reply:
                 part = self._checked_part(reply, position)
                 while position < min(end, part.end):
                     count = reply.readinto(unfilled[0][: part.end - position])
@@ -131,7 +162,7 @@ class WebFile(Source):
                 self._server.retrying(read_some, lambda: position)
 
     def require_unchanged(self) -> None:
-        if self._current_version() != self._version:
+        if not self.is_atomic and self._current_version() != self._version:
             raise self.changed()
 
     def changed(self, how: str = "changed") -> FileFormatError:
@@ -155,7 +186,7 @@ class WebFile(Source):
     def _current_version(self) -> _Version:
         def ask() -> _Version:
             # Not HEAD, for which a signed URL is not valid.
-            with self._server.client.get(self._url, {"Range": "bytes=0-0"}) as reply:
+            with self._server.client.get(self.address(), {"Range": "bytes=0-0"}) as reply:
                 if reply.status == 416:
                     return _Version(0, None, None)
                 version = _part_of(reply).version
