@@ -125,12 +125,12 @@ def test_a_missing_object_a_wrong_key_and_a_replaced_object_are_errors(s3, path)
     assert contents(reloaded) == contents({"w": ARRAYS["w"][::-1]})
 
 
-@pytest.mark.parametrize("kind", ["Q4_0", "Q8_0", "Q5_K"])
+@pytest.mark.parametrize("kind", ["Q4_0", "Q8_0", "Q5_K_S"])
 def test_the_other_types_with_kernels_decode_as_llama_cpp_wrote_them(tmp_path, kind):
     gguf, quantized = need_module("gguf"), tmp_path / "q.gguf"
     plain = write_smollm_gguf(tmp_path / "f16.gguf", layers=1)
-    subprocess.run([program("llama-quantize"), "--pure", plain, quantized, kind, "2"], check=True)
-    tensors = [t for t in gguf.GGUFReader(quantized).tensors if t.tensor_type.name == kind]
+    subprocess.run([program("llama-quantize"), plain, quantized, kind, "2"], check=True)
+    tensors = [t for t in gguf.GGUFReader(quantized).tensors if t.tensor_type.name == kind[:4]]
     decoded = sc.load(quantized, dtype="float32")
     assert tensors
     for tensor in tensors:

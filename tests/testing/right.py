@@ -65,6 +65,26 @@ class Capabilities:
     def call_as_current(self, function):
         return function()
 
+    def decode_blocks(self, target, dtype, source, encoding):
+        if encoding != "Q8_0":
+            return NotImplemented
+        blocks = np.frombuffer(source, [("scale", "f2"), ("codes", "i1", 32)])
+        return self.put_product(target, dtype, blocks["codes"], blocks["scale"][:, None])
+
+    def decode_scaled(self, target, dtype, source, encoding, scales, shape, block, origin):
+        if not encoding.startswith("float8"):
+            return NotImplemented
+        rows, columns = ((origin[axis] + np.arange(shape[axis])) // block[axis] for axis in (0, 1))
+        grid = np.frombuffer(scales, "f4")
+        factors = grid[rows[:, None] * (columns[-1] + 1) + columns]
+        return self.put_product(
+            target, dtype, np.frombuffer(source, encoding).reshape(shape), factors
+        )
+
+    def put_product(self, target, dtype, codes, scales):
+        with np.errstate(all="ignore"):
+            target[:] = (codes.astype("f4") * scales.astype("f4")).astype(dtype).tobytes()
+
     def problem(self):
         return None
 

@@ -233,6 +233,22 @@ def a_later_dtype_is_taken_for_its_namesake(self, values, dtype):
     return values.astype(dtype.replace("e4m3fnuz", "e4m3fn")).view(dtype)
 
 
+@fault(right.Capabilities, "put_product", "blocks_decode_as_ggml_defines_them", "decoding rounds")
+def decoding_multiplies_in_float16(self, target, dtype, codes, scales):
+    with np.errstate(all="ignore"):
+        target[:] = (codes.astype("f2") * scales).astype(dtype).tobytes()
+
+
+@fault(
+    right.Capabilities,
+    "decode_scaled",
+    "each_code_is_multiplied_by_its_own_scale[float8_e4m3fn]",
+    "decoding rounds",
+)
+def decoding_ignores_its_origin(self, *arguments):
+    return right.Capabilities.decode_scaled(self, *arguments[:-1], (0, 0))
+
+
 @fault(right.Capabilities, "problem", "a_compiler_gives_one_steady_answer", "Compiler.problem ret")
 def compiler_problem_is_a_flag(self):
     return False
