@@ -14,6 +14,7 @@ from benchmarks.operands import OPENCL, opencl_queue, weights
 from docs.examples.generate.cache import PAGE_SIZE, Sequence
 from docs.examples.generate.chat import TURN, Chat
 from docs.examples.generate.kernels import GROUP_SIZE
+from storage_core._base.trees import leaves
 from tests.support.parts import SMOLLM, need_checkpoint, need_model_folder
 
 # Small calls are queued this many at a time and then awaited, as an engine queues them.
@@ -164,10 +165,10 @@ class BareModel:
         self.kernels, self.kv_width = model.kernels, model.kv_width
         self.embed = bare_kernel(queue, "embed", [None, None, np.int64])
         self.embedding, self.norm = bare_copy(queue, model.embedding), bare_copy(queue, model.norm)
-        self.layers = [[bare_copy(queue, w) for w in vars(each).values()] for each in model.layers]
+        self.layers = [[bare_copy(queue, w) for w in leaves(vars(each))] for each in model.layers]
         self.cache = bare_copy(queue, model.cache.pages)
         self.vocabulary, self.width = model.embedding.shape
-        self.qkv_width, self.mlp_width = len(model.layers[0].qkv), len(model.layers[0].up)
+        self.qkv_width, self.mlp_width = sum(map(len, model.layers[0].qkv)), len(model.layers[0].up)
         self.x, self.y = scratch(self.width), scratch(self.width)
         self.qkv, self.hidden = scratch(self.qkv_width), scratch(self.mlp_width)
         self.logits, self.page_table = scratch(self.vocabulary), scratch(model.cache.pages.shape[1])
@@ -187,9 +188,9 @@ class BareModel:
         self.embed(queue, (width,), None, self.embedding, x, token)
         starts = range(0, cache.size, cache.size // len(self.layers))
         for start, layer in zip(starts, self.layers, strict=True):
-            attention_norm, qkv_weight, output, mlp_norm, gate, up, down = layer
+            attention_norm, q, k, v, output, mlp_norm, gate, up, down = layer
             launch("rms_norm", 1, x, 0, attention_norm, 0, y, 0, width)
-            launch("linear", self.qkv_width, y, 0, qkv_weight, 0, qkv, 0, width)
+            launch("project", self.qkv_width, y, 0, q, 0, k, 0, v, 0, qkv, 0, width)
             launch("rope", pairs, qkv, 0, position)
             to = start + slot * row
             cl.enqueue_copy(queue, cache, qkv, byte_count=row, src_offset=4 * width, dst_offset=to)

@@ -1,4 +1,4 @@
-"""`spill` and `prefetch`: sends chosen storages to the host, and starts their way back."""
+"""`spill` and `prefetch`: sends chosen storages to the tier below, and starts their way back."""
 
 from __future__ import annotations
 
@@ -8,21 +8,22 @@ from storage_core._api.array import BaseArray
 from storage_core._base.locks import may_wait
 from storage_core._base.trees import leaves
 from storage_core._copy.backings import Zeros, back_up
-from storage_core._copy.filling import repeat
+from storage_core._copy.operations import fill
 from storage_core._memory.allocation import Allocation
-from storage_core._memory.guards import holders_of, holding
+from storage_core._memory.guards import GuardSet, holders_of
 from storage_core._memory.view import StridedView, covers_allocation, whole_of
-from storage_core._placement import spilling
+from storage_core._placement import prefetching, spilling
 from storage_core._placement.access import Access, guarded
-from storage_core._placement.returning import use
+from storage_core._placement.tiers import tiers
 from storage_core.errors import BorrowError, InvalidArgumentError
 
 
 def spill(x: object, *, discard: bool = False) -> None:
-    """Move whole allocations to host memory, and return their blocks to the pool.
+    """Move whole allocations to the tier below, and return their blocks to the pool.
 
     Every view stays valid and keeps its device. Any later use brings the allocation back if it has
-    to. On cpu and meta nothing moves.
+    to. An unwritten lazy tensor is just dropped. Nothing else moves on cpu and meta, unless their
+    limit was set with `spill=True`.
 
     Args:
         x: A Storage, a Tensor, or nested lists, tuples and dicts of them.
@@ -54,12 +55,14 @@ def spill(x: object, *, discard: bool = False) -> None:
 def prefetch(x: object) -> None:
     """Start to bring spilled allocations back on the current stream, and do not wait.
 
+    Those on disk or in a checkpoint are read by another thread.
+
     Args:
         x: A Storage, a Tensor, or nested lists, tuples and dicts of them.
     """
     allocations = dict.fromkeys(view.allocation for view in _views_in(x, "prefetch"))
     for allocation in allocations:
-        holding(spilling.guard_on_no_bytes(allocation), use, allocation, False, True)
+        prefetching.prefetch(allocation)
     for context in {allocation.context for allocation in allocations}:
         stream = context.current_stream()
         if stream is not None and stream.open_event is not None:
@@ -67,24 +70,31 @@ def prefetch(x: object) -> None:
 
 
 def _move_out(allocations: list[Allocation], access: Access) -> None:
-    while allocations := spilling.move_out(allocations, access, back_up):
+    for allocation in allocations:
+        spilling.track(allocation).is_wanted = False
+    while True:
+        allocations = [one for one in allocations if _is_affected(whole_of(one), False)]
+        spilling.move_out(allocations, access, back_up)
+        allocations = [one for one in allocations if one.block.size or _others(one, access)]
+        if not allocations:
+            return
         for allocation in allocations:
             _require_movable(allocation)  # An export takes no guard, so one may be new.
-            others = [guards for guards in holders_of(allocation) if guards is not access]
-            if others and (not may_wait() or any(guards.is_this_threads() for guards in others)):
+            if any(g.is_this_threads() or not may_wait() for g in _others(allocation, access)):
                 raise _refusal(allocation, "a call that is still running is using it")
         time.sleep(0.001)  # Another thread is moving it too.
 
 
+def _others(allocation: Allocation, access: Access) -> list[GuardSet]:
+    return [guards for guards in holders_of(allocation) if guards is not access]
+
+
 def _discard(allocations: list[Allocation], access: Access) -> None:
     for allocation in allocations:
-        context = allocation.context
-        if context.is_meta:
-            continue
-        uses = spilling.track(allocation).uses
-        if context.is_host or not spilling.give_up_block(allocation, Zeros(), access, uses):
-            use(allocation, True)
-            repeat(whole_of(allocation), b"\0")
+        may_leave = _has_tier_below(allocation) or spilling.is_spilled(allocation)
+        uses = spilling.track(allocation).uses if may_leave else 0
+        if not (may_leave and spilling.give_up_block(allocation, Zeros(), access, uses)):
+            fill(whole_of(allocation), b"\0")
 
 
 def _views_in(x: object, call: str) -> list[StridedView]:
@@ -100,10 +110,16 @@ def _views_in(x: object, call: str) -> list[StridedView]:
 
 
 def _is_affected(view: StridedView, discard: bool) -> bool:
-    context = view.allocation.context
-    return bool(whole_of(view.allocation).nbytes) and (
-        discard or not (context.is_host or context.is_meta)
+    allocation = view.allocation
+    is_clean = allocation.residency is not None and allocation.residency.backing is not None
+    return bool(whole_of(allocation).nbytes) and (
+        discard or is_clean or _has_tier_below(allocation)
     )
+
+
+def _has_tier_below(allocation: Allocation) -> bool:
+    context = allocation.context
+    return not (context.is_host or context.is_meta) or tiers[context].back_up is not None
 
 
 def _require_movable(allocation: Allocation) -> None:

@@ -9,6 +9,7 @@ from typing import Any, NoReturn, Self
 from storage_core._base.device import Device, DeviceLike
 from storage_core._device.context import DeviceContext, entered
 from storage_core._device.streams import StreamEvent, StreamState
+from storage_core._placement import prefetching
 from storage_core._placement.devices import collect, get_context, open_contexts
 from storage_core.backend import Runtime
 from storage_core.errors import InvalidArgumentError
@@ -139,6 +140,7 @@ def current_stream(device: DeviceLike) -> Stream:
 
 def synchronize(device: DeviceLike | None = None) -> None:
     """Wait for all work on a device or, with None, on every device in use."""
+    prefetching.finish()
     for context in open_contexts() if device is None else [get_context(device)]:
         try:
             # Collecting first lets this wait count for exported blocks that were dropped before it.

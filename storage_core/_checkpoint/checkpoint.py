@@ -34,6 +34,7 @@ def load(
     slices: Mapping[str, Any] | None = None,
     into: Mapping[str, Any] | None = None,
     nested: bool = False,
+    lazy: bool = False,
     variant: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> dict[str, Tensor] | Any:
@@ -53,10 +54,12 @@ def load(
         slices: A basic index for each tensor of which only a part is wanted.
         into: Writable data for each tensor that is to land in memory which you already have.
         nested: Return the tree that was saved, with its plain values, in place of a flat dict.
+        lazy: Read only the headers now, and each tensor when it is used. Until it is written, a
+            limit that spills just drops it.
         variant: Which of a folder's checkpoints to take, such as "fp16".
         storage_options: For a URL, the settings of its client, such as headers or credentials.
     """
-    request = Load(device, dtype, names, mmap, progress, slices, into, direct)
+    request = Load(device, dtype, names, mmap, progress, slices, into, direct, lazy)
     with closing(Shards(path, variant, storage_options)) as shards:
         return nest(shards.tree() if nested else None, request.run(shards))
 
@@ -147,10 +150,11 @@ class Checkpoint(Mapping[str, TensorInfo]):
         slices: Mapping[str, Any] | None = None,
         into: Mapping[str, Any] | None = None,
         nested: bool = False,
+        lazy: bool = False,
     ) -> dict[str, Tensor] | Any:
         """Read tensors, as `storage_core.load` does. Several threads may do so at once."""
         with self._in_use():
-            request = Load(device, dtype, names, mmap, progress, slices, into, direct)
+            request = Load(device, dtype, names, mmap, progress, slices, into, direct, lazy)
             return nest(self._shards.tree() if nested else None, request.run(self._shards))
 
     def _tree(self) -> Any:

@@ -20,6 +20,7 @@ from storage_core._checkpoint import decoding, scales, selecting, targets
 from storage_core._checkpoint.chunks import Job
 from storage_core._checkpoint.formats import pieces
 from storage_core._checkpoint.formats.entries import Entry, is_packed
+from storage_core._checkpoint.lazy import Stored
 from storage_core._checkpoint.quantized import Quantized
 from storage_core._checkpoint.reading import read_all
 from storage_core._checkpoint.shards import Shards
@@ -29,7 +30,7 @@ from storage_core._checkpoint.text import printable, quoted
 from storage_core._interop import torch_tensors
 from storage_core._interop.external import alignment_of, wrap_array
 from storage_core._memory.view import StridedView, packed_view
-from storage_core._placement.allocating import allocate
+from storage_core._placement.allocating import allocate, allocate_spilled
 from storage_core._placement.devices import get_context
 from storage_core.errors import (
     FileFormatError,
@@ -51,6 +52,7 @@ class Load:
         slices: Mapping[str, Any] | None,
         into: Mapping[str, Any] | None,
         direct: bool | None = None,
+        lazy: bool = False,
     ) -> None:
         self._context = context = get_context(device)
         self._dtype = None if dtype is None else dtypes.resolve(dtype)
@@ -61,6 +63,11 @@ class Load:
             )
         if mmap and not context.is_host:
             raise InvalidArgumentError(f"mmap=True needs the device cpu, not {context.device}.")
+        if lazy and (mmap or into is not None):
+            raise InvalidArgumentError(
+                "lazy=True leaves the tensors in their files, so it excludes mmap and into."
+            )
+        self._lazy = bool(lazy)
         if progress is not None and not callable(progress):
             raise InvalidArgumentError(
                 f"progress must be a function or None, not {quoted(progress)}."
@@ -83,6 +90,10 @@ class Load:
         given = self._import_targets()
         self._quantized = quantized = Quantized(shards, self._dtype, given)
         entries = self._describe(shards, given)
+        if self._lazy:
+            self._report(0)
+            files = shards.keep_open()
+            return {name: self._lazy_tensor(name, entry, files) for name, entry in entries.items()}
         self._total = sum([entry.nbytes for entry in entries.values()])
         mapped = self._map(entries, given) if self._mmap else {}
         fresh: dict[str, StridedView] = {}
@@ -188,6 +199,21 @@ class Load:
                 views[name] = wrap_array(array)[0]
         return views
 
+    def _lazy_tensor(self, name: str, entry: Entry, files: object) -> Tensor:
+        context, dtype, count = (
+            self._context,
+            self._result_dtype(name, entry),
+            math.prod(entry.shape),
+        )
+        if count:
+            allocation = allocate_spilled(
+                context, count * dtype.itemsize, Stored(entry, dtype, files)
+            )
+        else:
+            allocation = allocate(context, 0)
+        view = packed_view(allocation, 0, count, dtype, entry.shape, False)
+        return tensor_of(view, view, False)
+
     def _allocate(
         self, views: dict[str, StridedView], entries: dict[str, Entry], placed: set[str]
     ) -> list[Job]:
@@ -205,9 +231,13 @@ class Load:
             sizes = (
                 math.prod(e.shape) * self._result_dtype(n, e).itemsize for n, e in entries.items()
             )
+            unmapped = (
+                " These cannot be mapped: they are converted or compressed, or do not start at a "
+                "multiple of their item size in the file."
+            )
             raise OutOfMemoryError(
-                f"The checkpoint's {format_bytes(sum(sizes))} do not fit. "
-                f"At tensor {quoted(name)}, {error}"
+                f"The checkpoint's {format_bytes(sum(sizes))} do not fit.{unmapped * self._mmap} "
+                f"At tensor {quoted(name)}, {error} With lazy=True, each is read only when used."
             ) from error.__cause__
         return list(zip(entries.values(), views.values(), strict=True))
 

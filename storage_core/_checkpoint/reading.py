@@ -7,6 +7,7 @@ staging buffer, so while one chunk is being uploaded the next ones are read and 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from storage_core._base import layout
 from storage_core._base.dtypes import DType
@@ -14,18 +15,19 @@ from storage_core._base.sizes import aligned
 from storage_core._checkpoint import chunks, decoding, scale_pages, workers
 from storage_core._checkpoint.chunks import Chunk, Job, Part
 from storage_core._checkpoint.formats import pieces
-from storage_core._checkpoint.formats.entries import stored_shape
+from storage_core._checkpoint.formats.entries import Entry, stored_shape
 from storage_core._checkpoint.sources import direct
 from storage_core._checkpoint.sources.base import Source
 from storage_core._copy import staging, streaming, transfers
 from storage_core._copy.conversion import convert_beyond_link
-from storage_core._copy.operations import copy
+from storage_core._copy.operations import copy, overwrite
 from storage_core._copy.routes import OWN_BUFFER
 from storage_core._copy.staging import CHUNK_BYTES, MOST_CHUNKS
 from storage_core._memory import ordering
-from storage_core._memory.view import BYTE, StridedView, packed_view
+from storage_core._memory.view import BYTE, StridedView, covers_allocation, packed_view
 from storage_core._placement.access import Access, guarded
 from storage_core._placement.devices import host_context
+from storage_core._placement.spilling import is_spilled
 
 # Starting a thread takes about as long as reading this much.
 _BYTES_PER_THREAD = 2**20
@@ -40,7 +42,7 @@ def read_all(jobs: list[Job], report: Callable[[int], None], *, is_new: bool = F
     planned: list[Job] = []
     transposed: list[Job] = []
     is_guarded = is_tight = is_queued = is_scaled = False
-    for job in pieces.split_jobs(jobs):
+    for job in pieces.split_jobs(_overwrite_spilled(jobs, report)):
         target = job[1]
         allocation = target.allocation
         context = allocation.context
@@ -73,6 +75,22 @@ def read_all(jobs: list[Job], report: Callable[[int], None], *, is_new: bool = F
         _read_whole(job, report)
     for _, target in planned if is_queued else ():
         ordering.wait_for(None, target, write=False, replace=False)
+
+
+def _overwrite_spilled(jobs: list[Job], report: Callable[[int], None]) -> list[Job]:
+    """Read into each spilled allocation that is a target as a whole, and return the other jobs."""
+
+    def read(entry: Entry, target: StridedView) -> None:
+        read_all([(entry, target)], report, is_new=not target.allocation.guards)
+
+    others = []
+    for job in jobs:
+        entry, target = job
+        if is_spilled(target.allocation) and covers_allocation(target):
+            overwrite(target, partial(read, entry))
+        else:
+            others.append(job)
+    return others
 
 
 def _threads(tasks: list[list[Chunk]]) -> int:

@@ -7,6 +7,7 @@ import json
 import posixpath
 import re
 import threading
+import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import PureWindowsPath
@@ -42,6 +43,7 @@ class Shards:
         self._lock = threading.RLock()
         self._file_locks: dict[str, threading.RLock] = {}  # Threads open different files at once.
         self._sources: dict[str, Source] = {}
+        self._files: _Files | None = _Files(self._sources)
         self._headers: dict[str, Header] = {}
         self._homes: dict[str, str] = {}  # The file of each tensor that is known so far.
         self._unread_splits: list[str] = []
@@ -135,11 +137,12 @@ class Shards:
         for home in list(homes):
             self._sources[home].require_unchanged()
 
+    def keep_open(self) -> object:
+        """Return something that keeps the files open while it lives, even after `close`."""
+        return self._files
+
     def close(self) -> None:
-        self._is_closed = True
-        with ExitStack() as stack:
-            for source in self._sources.values():
-                stack.callback(source.close)
+        self._is_closed, self._files = True, None
 
     def _begin(self, name: str, rival: str | None) -> str | None:
         """Read the file that the user named, and return the name of the first shard."""
@@ -250,6 +253,19 @@ class Shards:
             self._homes |= dict.fromkeys(header.entries, name)
             del self._unread_splits[0]
             return True
+
+
+class _Files:
+    """Closes the sources when the last of the checkpoint and its lazy tensors lets go."""
+
+    def __init__(self, sources: dict[str, Source]) -> None:
+        weakref.finalize(self, _close_all, sources).atexit = False
+
+
+def _close_all(sources: dict[str, Source]) -> None:
+    with ExitStack() as stack:
+        for source in sources.values():
+            stack.callback(source.close)
 
 
 def _split_names(name: str, number: int, count: int) -> list[str]:

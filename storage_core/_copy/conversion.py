@@ -25,7 +25,7 @@ def convert(target: StridedView, source: StridedView, flags: int = 0) -> None:
         return
     kernel = _kernel_for(to, name_of(target.dtype), name_of(source.dtype))
     # Half a staging buffer holds a chunk, so that one buffer can hold it both before and after.
-    count = staging.CHUNK_BYTES // 2 // max(target.itemsize, source.itemsize)
+    count = staging.chunk_bytes() // 2 // max(target.itemsize, source.itemsize)
     for first in range(0, source.size, count):
         after = target.part(first * target.itemsize, count * target.itemsize, target.dtype)
         before = source.part(first * source.itemsize, count * source.itemsize, source.dtype)

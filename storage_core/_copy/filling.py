@@ -12,6 +12,8 @@ _SEED_BYTES = 64 * 1024
 
 def repeat(target: StridedView, pattern: bytes) -> None:
     context = target.allocation.context
+    if context.is_meta or not target.nbytes:
+        return
     if not target.is_contiguous:
         _broadcast(target, pattern)
         return
@@ -30,7 +32,10 @@ def _broadcast(target: StridedView, pattern: bytes) -> None:
 
 def _double(target: StridedView, pattern: bytes) -> None:
     """Write a little, and then let the device double it until the view is full."""
-    context, done = target.allocation.context, min(target.nbytes, _SEED_BYTES)
+    context, done = (
+        target.allocation.context,
+        min(target.nbytes, _SEED_BYTES, staging.chunk_bytes()),
+    )
     seed = pattern * (done // len(pattern))
     if context.host_memory is not None:
         transfers.prepare_for_host(target, None)

@@ -3,24 +3,25 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
 
 from storage_core._base import layout
-from storage_core._base.sizes import MIB
 from storage_core._copy import routes, staging, strided_fallbacks, transfers
+from storage_core._copy.operations import copy_guarded, make_room_for
 from storage_core._copy.strided import copy_strided
 from storage_core._copy.transfers import submit
 from storage_core._device.context import DeviceContext
 from storage_core._memory.view import StridedView, packed_view
 from storage_core._placement.access import Access, guarded
+from storage_core._placement.spilling import backing_if_spilled, is_spilled
 
 Indices: TypeAlias = npt.NDArray[np.int64]
 
-# How much travels at a time through scratch memory, and how many pieces one batch may list.
-_CHUNK_BYTES = 16 * MIB
+# How many pieces one batch may list.
 _MOST_PIECES = 1 << 16
 
 
@@ -62,15 +63,24 @@ def copy_pages(target: Pages, source: Pages, flags: int = 0) -> None:
         source.view.require_values()
     nbytes = len(target.indices) and len(target.indices) * target.page_bytes
     began = time.perf_counter()
+    if is_spilled(target.view.allocation):
+        make_room_for(target.view)
     access = Access((source.view,), (target.view,))
-    guarded(access, _copy_guarded, target, source, nbytes, flags, bring_back=True)
+    guarded(access, _copy_guarded, access, target, source, nbytes, flags, bring_back=False)
     transfers.report(origin.device, to.device, nbytes, began)
 
 
-def _copy_guarded(target: Pages, source: Pages, nbytes: int, flags: int) -> None:
+def _copy_guarded(access: Access, target: Pages, source: Pages, nbytes: int, flags: int) -> None:
+    if nbytes:
+        access.bring_back(() if is_spilled(source.view.allocation) else access.reads)
     to, origin = target.view.allocation.context, source.view.allocation.context
+    backing = backing_if_spilled(source.view.allocation) if nbytes else None
     if to.is_meta:
-        transfers.count(to, nbytes if origin.is_host else 0, 0)
+        transfers.count(to, nbytes if origin.is_host or backing else 0, 0)
+    elif backing is not None and backing.host_copy is not None:
+        copy_pages(target, Pages(source.view.moved_to(backing.host_copy), source.indices), flags)
+    elif backing is not None:
+        _copy_each(target, source, flags, copy_guarded)
     elif nbytes and _may_overwrite(target, source):
         with staging.scratch(origin, nbytes) as scratch:
             aside = _packed(scratch, source)
@@ -102,7 +112,7 @@ def _move(target: Pages, source: Pages, flags: int) -> None:
     # The host would have to wait for the pages before it could spread them.
     is_queued = routes.can_leave_running(origin, target.view, flags)
     spreads = not (target.is_one_run() or is_queued) and _has_batches(to)
-    per_chunk = _CHUNK_BYTES // target.page_bytes
+    per_chunk = 2 * staging.chunk_bytes() // target.page_bytes
     if not (packs or spreads) or per_chunk < 2:
         _copy_each(target, source, flags)
         return
@@ -182,9 +192,14 @@ def _offsets(start: int, shape: layout.Axes, strides: layout.Axes, itemsize: int
     return offsets
 
 
-def _copy_each(target: Pages, source: Pages, flags: int) -> None:
+def _copy_each(
+    target: Pages,
+    source: Pages,
+    flags: int,
+    copy: Callable[[StridedView, StridedView, int], None] = copy_strided,
+) -> None:
     """Make one copy for each run of pages that are consecutive on both ends."""
     breaks = np.flatnonzero((np.diff(target.indices) != 1) | (np.diff(source.indices) != 1)) + 1
     starts = [0, *breaks.tolist()]
     for first, end in zip(starts, [*starts[1:], len(target.indices)], strict=True):
-        copy_strided(target.run(first, end - first), source.run(first, end - first), flags)
+        copy(target.run(first, end - first), source.run(first, end - first), flags)

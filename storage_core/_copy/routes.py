@@ -79,12 +79,13 @@ def _from_host(device: DeviceContext, target: StridedView, source: StridedView, 
 def _staged_upload(
     device: DeviceContext, target: StridedView, source: StridedView, non_blocking: bool
 ) -> None:
-    for offset in range(0, source.nbytes, CHUNK_BYTES):
-        part = source.part(offset, CHUNK_BYTES)
-        is_last = offset + CHUNK_BYTES >= source.nbytes
+    chunk = staging.chunk_bytes()
+    for offset in range(0, source.nbytes, chunk):
+        part = source.part(offset, chunk)
+        is_last = offset + chunk >= source.nbytes
         with staging.host_buffer(device, part.nbytes) as buffer:
             copy_disjoint(buffer, part)
-            upload(target.part(offset, CHUNK_BYTES), buffer, wait=is_last and not non_blocking)
+            upload(target.part(offset, chunk), buffer, wait=is_last and not non_blocking)
 
 
 def _to_host(device: DeviceContext, target: StridedView, source: StridedView, flags: int) -> None:
@@ -101,11 +102,11 @@ def _to_host(device: DeviceContext, target: StridedView, source: StridedView, fl
 
 def _staged_download(device: DeviceContext, target: StridedView, source: StridedView) -> None:
     """The device fills one half of a staging buffer while the host empties the other."""
-    half = CHUNK_BYTES // 2
+    half = staging.chunk_bytes() // 2
     with staging.host_buffer(device, source.nbytes) as buffer:
 
         def half_for(offset: int) -> StridedView:
-            return buffer.part(offset % CHUNK_BYTES, min(half, source.nbytes - offset))
+            return buffer.part(offset % (2 * half), min(half, source.nbytes - offset))
 
         download(half_for(0), source.part(0, half), wait=False)
         for offset in range(0, source.nbytes, half):
@@ -130,11 +131,12 @@ def _between_devices(target: StridedView, source: StridedView) -> None:
         download(target, source, wait=True)
     else:
         stager = origin if to.pinning is None else to
-        for offset in range(0, source.nbytes, CHUNK_BYTES):
-            part = source.part(offset, CHUNK_BYTES)
+        chunk = staging.chunk_bytes()
+        for offset in range(0, source.nbytes, chunk):
+            part = source.part(offset, chunk)
             with staging.host_buffer(stager, part.nbytes) as buffer:
                 download(buffer, part, wait=False)
-                upload(target.part(offset, CHUNK_BYTES), buffer, wait=False)
+                upload(target.part(offset, chunk), buffer, wait=False)
 
 
 def _is_pinned_for(device: DeviceContext, view: StridedView) -> bool:

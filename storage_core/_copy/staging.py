@@ -24,7 +24,7 @@ from storage_core._placement.tiers import tiers
 from storage_core.errors import OutOfMemoryError
 
 CHUNK_BYTES = 8 * MIB
-"""The largest staging buffer. A longer transfer is cut into chunks."""
+"""The largest staging buffer with no limit on the host. A longer transfer is cut into chunks."""
 MOST_CHUNKS = STAGING_BYTES // CHUNK_BYTES
 
 _SMALLEST_BYTES = 4096
@@ -52,10 +52,10 @@ class _Budget:
 
     def add(self, use: _Use) -> list[_Use]:
         """Add a use, and return the older ones that must finish to make room for it."""
-        older = []
+        older, most = [], MOST_CHUNKS * chunk_bytes()
         self.uses.append(use)
         self.nbytes += use.size
-        while len(self.uses) > 1 and (self.nbytes > STAGING_BYTES or self.uses[0].is_known_done()):
+        while len(self.uses) > 1 and (self.nbytes > most or self.uses[0].is_known_done()):
             self.nbytes -= self.uses[0].size
             older.append(self.uses.popleft())
         return older
@@ -95,7 +95,7 @@ def buffer_size(nbytes: int) -> int:
 
 @contextmanager
 def host_buffer(context: DeviceContext, nbytes: int) -> Iterator[StridedView]:
-    """Give up to `CHUNK_BYTES` of idle host memory, pinned if the device can pin."""
+    """Give up to `chunk_bytes()` of idle host memory, pinned if the device can pin."""
     context.require_usable()
     nbytes = min(nbytes, CHUNK_BYTES)
     use = _Use(context, buffer_size(nbytes))

@@ -10,24 +10,25 @@ from contextlib import ExitStack
 
 from storage_core._base import layout
 from storage_core._base.dtypes import DType
-from storage_core._base.layout import simplify_pair
 from storage_core._copy import routes, staging, strided_fallbacks, transfers
 from storage_core._copy.conversion import convert
 from storage_core._copy.transfers import submit
 from storage_core._device.context import DeviceContext
-from storage_core._memory.view import StridedView, packed_view
+from storage_core._memory.pool import UNLIMITED
+from storage_core._memory.view import StridedView, packed_view, simplified
 from storage_core._placement.devices import host_context
+from storage_core._placement.tiers import tiers
 
-_PIECE_BYTES = 2 * staging.CHUNK_BYTES
-# Pieces that the host packs are larger, since each piece of a transpose costs a read for each row.
-_FETCHED_PIECE_BYTES = 32 * staging.CHUNK_BYTES
+# How many staging buffers a piece is as large as. Pieces that the host packs are larger, since each
+# piece of a transpose costs a read for each row.
+_PIECE, _FETCHED_PIECE = 2, 32
 # Beyond this, a call for each run takes longer than waiting to spread them on the host.
 _MOST_QUEUED_RUNS = 2**14
 
 
 def copy_strided(target: StridedView, source: StridedView, flags: int) -> None:
     """Copy between any two views that `copy` accepts."""
-    target, source = _simplified(target, source)
+    target, source = simplified(target, source)
     to, origin = target.allocation.context, source.allocation.context
     overlaps = target.distance_from(source) is not None
     is_local = to is origin and target.dtype is source.dtype
@@ -43,24 +44,9 @@ def copy_strided(target: StridedView, source: StridedView, flags: int) -> None:
         _copy_in_pieces(target, source, flags)
 
 
-def _simplified(target: StridedView, source: StridedView) -> tuple[StridedView, StridedView]:
-    """Give both ends one shape, with few axes, in the order of the target's memory."""
-    shape, strides, source_strides = target.shape, target.strides, source.strides
-    if shape != source.shape:
-        if target.is_contiguous:
-            shape = source.shape
-            strides = layout.c_strides(shape)
-        else:
-            source_strides = layout.c_strides(shape)
-    shape, offset, strides, source_offset, source_strides = simplify_pair(
-        shape, strides, source_strides
-    )
-    return target.at(offset, shape, strides), source.at(source_offset, shape, source_strides)
-
-
 def _only_interleaved(target: StridedView, source: StridedView) -> bool:
     """Say whether two large views share no element, so that no copy of the whole is needed."""
-    if source.nbytes <= _PIECE_BYTES or target.allocation is not source.allocation:
+    if source.nbytes <= _PIECE * staging.CHUNK_BYTES or target.allocation is not source.allocation:
         return False
     return not strided_fallbacks.may_share_elements(target, source)
 
@@ -104,7 +90,7 @@ def _repeated_like(packed: StridedView, source: StridedView) -> StridedView:
 def _broadcast(target: StridedView, source: StridedView, flags: int) -> None:
     """Send each element to the target's device once, and repeat it there."""
     distinct, context = source.without_repeats(), target.allocation.context
-    is_small = distinct.size * target.itemsize <= _PIECE_BYTES
+    is_small = distinct.size * target.itemsize <= _PIECE * staging.CHUNK_BYTES
     with ExitStack() as stack:
         arrived = _device_scratch(context, distinct, target.dtype, stack) if is_small else None
         if arrived is None:
@@ -116,7 +102,8 @@ def _broadcast(target: StridedView, source: StridedView, flags: int) -> None:
 
 def _copy_in_pieces(target: StridedView, source: StridedView, flags: int) -> None:
     is_fetched = not source.is_contiguous and not _can_gather(source.allocation.context)
-    most = _FETCHED_PIECE_BYTES if is_fetched and target.is_contiguous else _PIECE_BYTES
+    is_large = is_fetched and target.is_contiguous and tiers[host_context()].limit == UNLIMITED
+    most = staging.chunk_bytes() * (_FETCHED_PIECE if is_large else _PIECE)
     itemsize = source.itemsize if target.is_contiguous else max(source.itemsize, target.itemsize)
     for index, lengths in layout.pieces(target.shape, most // itemsize):
         part = target.piece(index, lengths, target.strides)
@@ -136,7 +123,7 @@ def _pack(distinct: StridedView, source: StridedView, stack: ExitStack) -> Strid
     if distinct.is_contiguous or _can_gather(context):
         packed = _device_scratch(context, distinct, source.dtype, stack)
     if packed is not None:
-        target, simple = _simplified(packed, distinct)
+        target, simple = simplified(packed, distinct)
         if not _copy_on_device(target, simple):
             packed.allocation.release()
             packed = None
@@ -159,7 +146,7 @@ def _spread(target: StridedView, packed: StridedView, flags: int, stack: ExitSta
             arrived = _host_scratch(target, target.dtype, stack)
         _copy_packed(arrived, packed, flags)
         packed = arrived
-    target, packed = _simplified(target, packed)
+    target, packed = simplified(target, packed)
     if packed.allocation.context is not context or not _copy_on_device(target, packed):
         strided_fallbacks.copy_runs(target, packed)
 

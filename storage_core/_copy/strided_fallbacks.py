@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -12,12 +13,15 @@ from storage_core._base import layout
 from storage_core._base.dtypes import DType, NDArray
 from storage_core._copy import routes, staging, transfers
 from storage_core._copy.transfers import FLUSH, WAIT, submit
-from storage_core._memory.view import StridedView, strided_view
+from storage_core._memory.allocation import Backing
+from storage_core._memory.view import StridedView, packed_view, simplified, strided_view
 from storage_core._placement.devices import host_context
 
 _LARGEST_READ = 2 * staging.CHUNK_BYTES
 # A gap between elements is downloaded with them if it is smaller than this, to save a read.
 _SMALL_GAP = 256
+# The same from a disk or a checkpoint, where each read costs more.
+_SMALL_STORED_GAP = 2**16
 
 
 def copy_with_numpy(target: StridedView, source: StridedView) -> None:
@@ -46,7 +50,28 @@ def copy_pieces_with_numpy(
 
 def fetch(target: StridedView, source: StridedView) -> None:
     """Download strided elements into new host memory, with little of what lies between them."""
-    _fetch_into(target.unowned_array(_bits(target)), source)
+    download = partial(transfers.download, wait=True)
+    _fetch_into(target.unowned_array(_bits(target)), source, download, _SMALL_GAP)
+
+
+def read_in_pieces(
+    target: StridedView, source: StridedView, backing: Backing
+) -> Iterator[tuple[StridedView, StridedView]]:
+    """Give each part of `target`, with its elements of a spilled source in host scratch memory."""
+
+    def read(scratch: StridedView, span: StridedView) -> None:
+        backing.read_into(scratch.allocation, scratch.start, span.start, span.nbytes)
+
+    source, target = simplified(source, target)  # In the order of the file.
+    for index, lengths in layout.pieces(source.shape, staging.chunk_bytes() // source.itemsize):
+        piece = source.piece(index, lengths, source.strides)
+        with staging.scratch(host_context(), piece.nbytes) as scratch:
+            packed = packed_view(scratch.allocation, 0, piece.size, piece.dtype, lengths, False)
+            if piece.is_contiguous:
+                read(packed, piece)
+            else:
+                _fetch_into(packed.unowned_array(_bits(packed)), piece, read, _SMALL_STORED_GAP)
+            yield target.piece(index, lengths, target.strides), packed
 
 
 def copy_runs(target: StridedView, source: StridedView) -> None:
@@ -105,13 +130,18 @@ def may_share_elements(first: StridedView, second: StridedView) -> bool:
     return bool(np.may_share_memory(one, other, max_work=10_000))  # type: ignore[arg-type]
 
 
-def _fetch_into(result: NDArray, source: StridedView) -> None:
+def _fetch_into(
+    result: NDArray,
+    source: StridedView,
+    read: Callable[[StridedView, StridedView], None],
+    small_gap: int,
+) -> None:
     """Halve the widest axis until the elements lie close together, and read their whole range."""
     nbytes = source.high - source.low
-    is_dense = layout.widest_gap(source.shape, source.strides) * source.itemsize < _SMALL_GAP
-    if nbytes <= _LARGEST_READ and (nbytes <= 2 * result.nbytes or is_dense):
+    is_dense = layout.widest_gap(source.shape, source.strides) * source.itemsize < small_gap
+    if nbytes <= 2 * staging.chunk_bytes() and (nbytes <= 2 * result.nbytes or is_dense):
         with staging.scratch(host_context(), nbytes) as scratch:
-            transfers.download(scratch, source.extent(), wait=True)
+            read(scratch, source.extent())
             geometry = source.start - source.low, source.dtype, source.shape, source.strides
             arrived = strided_view(scratch.allocation, *geometry, False)
             result[...] = arrived.unowned_array(result.dtype)
@@ -120,7 +150,7 @@ def _fetch_into(result: NDArray, source: StridedView) -> None:
     axis = max(range(len(shape)), key=lambda axis: abs(strides[axis]) * (shape[axis] > 1))
     middle = shape[axis] // 2
     for first, half in zip((0, middle), np.split(result, [middle], axis), strict=True):
-        _fetch_into(half, source.at(first * strides[axis], half.shape, strides))
+        _fetch_into(half, source.at(first * strides[axis], half.shape, strides), read, small_gap)
 
 
 def _bits(view: StridedView) -> DType:

@@ -15,6 +15,7 @@ from storage_core._interop.external import new_array, wrap_array
 from storage_core._memory.view import StridedView
 from storage_core._placement.access import while_reading
 from storage_core._placement.devices import host_context
+from storage_core._placement.spilling import is_spilled
 from storage_core.errors import CopyRequiredError, DTypeMismatchError
 
 
@@ -92,6 +93,6 @@ def to_numpy(view: StridedView) -> NDArray:
 
 def to_bytes(view: StridedView) -> bytes:
     call = host_context().call  # If the host is full, this empties our caches and tries again.
-    if view.allocation.context.is_host and view.is_contiguous:
+    if view.allocation.context.is_host and view.is_contiguous and not is_spilled(view.allocation):
         return while_reading(view, lambda: call(to_array(view.with_readonly(True)).tobytes))
     return call(to_numpy(view).tobytes)

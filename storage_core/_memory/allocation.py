@@ -51,6 +51,10 @@ class Backing(Protocol):
     def host_copy(self) -> Allocation | None:
         """The allocation on the host that has them, if that is where they are."""
 
+    @property
+    def is_slow(self) -> bool:
+        """Whether reading them waits for a disk or a server."""
+
     def read_into(self, target: Allocation, start: int, offset: int, nbytes: int) -> None:
         """Copy `nbytes` from `offset` on to byte `start` of a resident target on any device."""
 
@@ -64,6 +68,8 @@ class Residency:
         away: While it has no block, what makes it count in `spilled_bytes`. Otherwise None.
         is_blank: Whether it has never been written, so that its bytes need no keeping.
         is_fixed: Whether its address was given out with no way to learn when that use ends.
+        is_wanted: Whether a prefetch in the background is to bring it back.
+        copy_of: For a host copy, the device in whose statistics it counts once it is on disk.
         uses: How often it was used. A move during which this changes is called off.
         spills: How often it has left, so that a note of its old address is seen to be stale.
         due: When its next use is expected, on the clock of its device's `EvictionQueue`.
@@ -74,7 +80,8 @@ class Residency:
         self.pool, self.nbytes, self.counted = pool, nbytes, counted
         self.backing: Backing | None = None
         self.away: object = None
-        self.is_blank = self.is_fixed = False
+        self.is_blank = self.is_fixed = self.is_wanted = False
+        self.copy_of: DeviceContext | None = None
         self.uses = self.spills = self.ticket = self.interval = 0
         self.last_use = self.due = clock
 
@@ -223,11 +230,13 @@ def without_memory(context: DeviceContext) -> Allocation:
     return _allocation_of(context, empty_block())
 
 
-def from_pool(context: DeviceContext, pool: Pool, block: Block) -> Allocation:
-    """Make the owner of a block that has been taken from `pool`."""
+def from_pool(context: DeviceContext, pool: Pool, block: Block | None) -> Allocation:
+    """Make the owner of a block that has been taken from `pool`, or that will be."""
     finalizer = _Finalizer()
     finalizer.returned = pool.returned
     finalizer.block = block
+    if block is None:
+        block = empty_block()
     block.needs_index = True
     allocation = _allocation_of(context, block)
     allocation.finalizer = finalizer

@@ -69,7 +69,7 @@ class Block:
         stream: The stream of all those accesses, or None if they are on several.
         prune_at: How long `pending` may grow before its finished accesses are looked for.
         needs_index: Whether an export should note its address, for an import to find it by.
-        age: Orders the blocks in a cache by when they were dropped.
+        age: Orders the blocks in a cache by when they were dropped. It is 0 for any other.
     """
 
     __slots__ = (

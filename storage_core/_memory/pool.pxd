@@ -10,8 +10,8 @@ cdef class Pool:
     cdef dict __dict__
     cdef public list returned
     cdef public Lock lock
-    cdef public Py_ssize_t allocated, cached, slack, peak, hits, misses
-    cdef Py_ssize_t _pinned_floor, _floor, _total, _largest, _most_cached, _clock
+    cdef public Py_ssize_t allocated, cached, slack, peak, hits, misses, clock
+    cdef Py_ssize_t _pinned_floor, _floor, _total, _largest, _most_cached
     cdef DeviceContext _context
     cdef dict _buckets
 
@@ -22,7 +22,7 @@ cdef class Pool:
     cpdef Block reuse(self, Py_ssize_t nbytes, Py_ssize_t size, bint allow_slack)
 
     @cython.locals(mask=Py_ssize_t, padding=Py_ssize_t)
-    cdef Py_ssize_t _size_class(self, Py_ssize_t nbytes) except -1
+    cpdef Py_ssize_t size_class(self, Py_ssize_t nbytes) except -1
 
     @cython.locals(block=Block, size=Py_ssize_t, returned=list)
     cdef _cache_returned(self)

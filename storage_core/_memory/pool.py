@@ -71,7 +71,7 @@ class Pool:
         self._largest = min(info.max_allocation or UNLIMITED, UNLIMITED)
         self._most_cached = self._total // 8
         self._buckets: dict[int, deque[Block]] = {}  # By size, each with its oldest block first.
-        self._clock = 0  # Counts the returned blocks, and so gives each its age.
+        self.clock = 0  # Counts the returned blocks, and so gives each its age.
 
     def size_for(self, nbytes: int) -> int:
         """Return the size of the block that a request gets."""
@@ -80,7 +80,7 @@ class Pool:
                 f"{self.name} cannot allocate {format_bytes(nbytes)}: its largest allocation is "
                 f"{format_bytes(self._largest)}. Split the data."
             )
-        return self._size_class(nbytes)
+        return self.size_class(nbytes)
 
     def reuse(self, nbytes: int, size: int, allow_slack: bool) -> Block | None:
         """Return a cached block for a request, if one suits it."""
@@ -95,7 +95,7 @@ class Pool:
             else:
                 block = self._search(size, size + self._slack_allowed(size) * allow_slack)
             if block is not None:
-                block.requested, block.slack = nbytes, block.size - size
+                block.requested, block.slack, block.age = nbytes, block.size - size, 0
                 self.cached -= block.size
                 self.slack += block.slack
                 self.allocated += size
@@ -147,7 +147,7 @@ class Pool:
 
     def changes(self) -> int:
         """Count the blocks taken and returned, which shows a change that `allocated` may hide."""
-        return self.hits + self.misses + self._clock
+        return self.hits + self.misses + self.clock
 
     def collect(self) -> None:
         """Take in the returned blocks, and free idle ones until the cache is within its bound."""
@@ -189,12 +189,17 @@ class Pool:
             self._cache_returned()
             return self.allocated
 
+    def cached_since(self, low: int, high: int, least_size: int) -> list[Block]:
+        """List the large cached blocks whose `age` lies in a range."""
+        with self.lock:
+            return [one for one in self._heads(UNLIMITED, least_size) if low < one.age <= high]
+
     def restart(self) -> None:
         """Empty the cache of a forked child. Another thread may have been in the middle of it."""
         self.cached = sum([block.size for bucket in self._buckets.values() for block in bucket])
         self.empty()
 
-    def _size_class(self, nbytes: int) -> int:
+    def size_class(self, nbytes: int) -> int:
         """Round up to a multiple of 64, then of 512, then to one of 16 steps in each doubling."""
         if nbytes <= 16384:
             mask = 63 if nbytes <= 512 else 511
@@ -216,7 +221,7 @@ class Pool:
             self.allocated -= size - block.slack
             self.slack -= block.slack
             self.cached += size
-            block.age = self._clock = self._clock + 1
+            block.age = self.clock = self.clock + 1
             bucket = self._buckets.get(size)
             if bucket is None:
                 bucket = self._buckets[size] = deque()
@@ -237,7 +242,7 @@ class Pool:
                         return block
             if size >= min(largest, self._largest):
                 return None
-            size = self._size_class(size + 1)
+            size = self.size_class(size + 1)
             if size > largest:
                 return None
 
@@ -308,6 +313,7 @@ class Pool:
                     if not block.is_idle():
                         busy.add(block)
                     elif _remove(self._buckets[block.size], block):
+                        block.age = 0
                         self.cached -= block.size
                         freed += block.size
                         frees.callback(self._context.call_once, block.owner.free)

@@ -2,7 +2,7 @@
 
 cimport cython
 from storage_core._memory.allocation cimport Allocation
-from storage_core._base.layout cimport c_strides
+from storage_core._base.layout cimport c_strides, simplify_pair
 from storage_core._memory.block cimport flag
 
 @cython.final
@@ -35,3 +35,5 @@ cpdef StridedView packed_view(Allocation allocation, Py_ssize_t start, Py_ssize_
 cpdef StridedView strided_view(Allocation allocation, Py_ssize_t start, dtype, tuple shape, tuple strides, bint readonly)
 
 cpdef bint ranges_overlap(StridedView first, StridedView second) except -1
+
+cpdef tuple simplified(StridedView target, StridedView source)

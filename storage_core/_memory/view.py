@@ -11,7 +11,7 @@ import numpy as np
 
 from storage_core._base import cython, dtypes, layout
 from storage_core._base.dtypes import DType, NDArray
-from storage_core._base.layout import Axes, c_strides
+from storage_core._base.layout import Axes, c_strides, simplify_pair
 from storage_core._memory.allocation import Allocation
 from storage_core.errors import (
     DeviceMismatchError,
@@ -260,3 +260,18 @@ def covers_allocation(view: StridedView) -> bool:
     """Say whether a view shows every byte of its allocation."""
     spans_it = view.low == 0 and view.high == whole_of(view.allocation).nbytes
     return spans_it and not layout.widest_gap(view.shape, view.strides)
+
+
+def simplified(target: StridedView, source: StridedView) -> tuple[StridedView, StridedView]:
+    """Give both ends one shape, with few axes, in the order of the target's memory."""
+    shape, strides, source_strides = target.shape, target.strides, source.strides
+    if shape != source.shape:
+        if target.is_contiguous:
+            shape = source.shape
+            strides = layout.c_strides(shape)
+        else:
+            source_strides = layout.c_strides(shape)
+    shape, offset, strides, source_offset, source_strides = simplify_pair(
+        shape, strides, source_strides
+    )
+    return target.at(offset, shape, strides), source.at(source_offset, shape, source_strides)

@@ -26,7 +26,7 @@ from storage_core._device.streams import StreamState
 from storage_core._memory.guards import GuardSet, claim_to, current_task
 from storage_core._memory.ordering import hold_back_native_scopes, note, wait_for
 from storage_core._memory.view import StridedView
-from storage_core._placement.returning import use
+from storage_core._placement.returning import Fill, use
 from storage_core._placement.spilling import is_spilled
 from storage_core._placement.tiers import tiers
 from storage_core.errors import BorrowError
@@ -57,17 +57,17 @@ class Access(GuardSet):
         if is_tracked and bring_back:
             self.bring_back(self.reads, timeout)
 
-    def bring_back(self, reads: tuple[StridedView, ...], timeout: float | None = None) -> None:
-        """Make these reads and all the writes resident, and note their use.
+    def bring_back(
+        self, reads: tuple[StridedView, ...], timeout: float | None = None, fill: Fill | None = None
+    ) -> bool:
+        """Make these reads and all the writes resident, and note their use, as `use` does.
 
         Threads take turns at this, and give up their guards while they wait. Otherwise two could
         each hold part of what they need, and leave no room for the rest.
         """
         away = [view for view in reads + self.writes if view.nbytes and is_spilled(view.allocation)]
         if not away:
-            self._use(reads)
-            return
-        away[0].allocation.context.require_usable()
+            return self._use(reads, None)
         turn = claim_to(tiers[away[0].allocation.context].turn)
         try:
             while not _try_to_acquire(turn, 0):
@@ -79,17 +79,22 @@ class Access(GuardSet):
                 self.acquire(timeout)
                 if not can_be_had:
                     break
-            self._use(reads)
+            is_filled = self._use(reads, fill)
             turn.release()
         except BaseException:
             turn.release()
             raise
+        return is_filled
 
-    def _use(self, reads: tuple[StridedView, ...]) -> None:
-        for views, write in ((reads, False), (self.writes, True)):
-            for view in views:
-                if view.nbytes:
-                    use(view.allocation, write)
+    def _use(self, reads: tuple[StridedView, ...], fill: Fill | None) -> bool:
+        is_filled = False
+        for view in reads:
+            if view.nbytes:
+                use(view.allocation, False)
+        for view in self.writes:
+            if view.nbytes:
+                is_filled = use(view.allocation, True, fill)
+        return is_filled
 
     def begin_for_user(self, stream: StreamState | None, timeout: float | None = None) -> None:
         """Also order the views for any use until `end`, on `stream` or with None by the host."""

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from weakref import ref
 
 from storage_core._device.context import DeviceContext
-from storage_core._memory.allocation import Allocation, from_pool, without_memory
+from storage_core._memory.allocation import Allocation, Backing, from_pool, without_memory
 from storage_core._memory.pool import UNLIMITED, Pool
 from storage_core._placement import room, spilling
-from storage_core._placement.tiers import Tier, tiers
+from storage_core._placement.tiers import Share, Tier, tiers
 
 watchers: list[Callable[[Allocation], None]] = []
 """Called with each allocation that has been given a block."""
@@ -49,6 +49,24 @@ def allocate_scratch(
     if watchers:
         announce(allocation)
     return allocation
+
+
+def allocate_spilled(context: DeviceContext, nbytes: int, backing: Backing) -> Allocation:
+    """Make an allocation whose bytes stay in `backing` until they are used."""
+    tier = _tiers[context]
+    allocation = from_pool(context, tier.pool, None)
+    residency = spilling.track(allocation)
+    residency.nbytes, residency.counted = nbytes, tier.pool.size_class(nbytes)
+    residency.backing, residency.away = backing, Share(tier.spilled, residency.counted)
+    spilling.make_spillable(allocation)
+    return allocation
+
+
+def allocate_like(spilled: Allocation) -> Allocation:
+    """Allocate scratch memory whose block could become that of a spilled allocation."""
+    context, residency = spilled.context, spilling.track(spilled)
+    context.require_usable()
+    return from_tier(context, _tiers[context], residency.pool, residency.nbytes)
 
 
 def from_tier(context: DeviceContext, tier: Tier, pool: Pool, nbytes: int) -> Allocation:

@@ -13,6 +13,7 @@ from storage_core._device import registry
 from storage_core._device.context import DeviceContext
 from storage_core._memory.block import Block
 from storage_core._memory.pool import UNLIMITED, Pool
+from storage_core._placement import idle_cache
 from storage_core._placement.spilling import drop_spares
 from storage_core._placement.tiers import Tier, tiers
 from storage_core.backend import DeviceInfo
@@ -101,6 +102,8 @@ def _make_room(context: DeviceContext) -> None:
 
 
 def _new_block(context: DeviceContext, size: int) -> Block:
+    if context.is_host:
+        idle_cache.watch(context, tiers[context].pool)
     handle = context.call(context.allocate, size)
     return Block(handle, size, handle, False)
 

@@ -7,52 +7,69 @@ that fails changes nothing, and of two threads that race, the second only wastes
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import TypeAlias
 
 from storage_core._base.locks import lock
-from storage_core._memory.allocation import Allocation
-from storage_core._placement.allocating import announce, from_tier
-from storage_core._placement.spilling import track
+from storage_core._memory.allocation import Allocation, Residency
+from storage_core._placement.allocating import allocate_like, announce
 from storage_core._placement.tiers import tiers
 
+Fill: TypeAlias = Callable[[Allocation], object]
+"""Writes every byte of a new block."""
 
-def use(allocation: Allocation, write: bool, is_early: bool = False) -> None:
+
+def use(allocation: Allocation, write: bool, fill: Fill | None = None) -> bool:
     """Make an allocation resident. The caller holds a guard on it, or its export token.
 
-    `is_early` says that this is not the use itself, which will come soon.
+    If it is spilled, `fill` overwrites it in place of reading it back. Say whether that happened.
     """
     residency = allocation.residency
     if residency is None:
-        return
+        return False
     with lock:
         residency.uses += 1
-        backing = residency.backing
-    if residency.away is not None and backing is not None:
-        bring_back(allocation, lambda home: backing.read_into(home, 0, 0, residency.nbytes))
+    has_returned = residency.away is not None and _bring_back(allocation, residency, fill)
     if write:
         residency.backing, residency.is_blank = None, False
     tier = tiers[allocation.context]
     if tier.back_up is not None:
-        due = tier.queue.clock if is_early else tier.queue.expect_next_use(residency)
-        tier.queue.push(allocation, residency, due)
+        tier.queue.push(allocation, residency, tier.queue.expect_next_use(residency))
+    return has_returned and fill is not None
 
 
-def bring_back(allocation: Allocation, fill: Callable[[Allocation], object]) -> bool:
-    """Give a spilled allocation the block that `fill` writes, unless another thread is quicker."""
-    residency, finalizer, tier = track(allocation), allocation.finalizer, tiers[allocation.context]
-    backing = residency.backing
-    home = from_tier(allocation.context, tier, residency.pool, residency.nbytes)
+def use_soon(allocation: Allocation) -> None:
+    """Make a guarded allocation resident, as one that is due now."""
+    residency, tier = allocation.residency, tiers[allocation.context]
+    if residency is not None:
+        if residency.away is not None:
+            _bring_back(allocation, residency, None)
+        if tier.back_up is not None:
+            tier.queue.push(allocation, residency, tier.queue.clock)
+
+
+def _bring_back(allocation: Allocation, residency: Residency, fill: Fill | None) -> bool:
+    """Give a spilled allocation a block, unless another thread is quicker."""
+    finalizer, backing, tier = allocation.finalizer, residency.backing, tiers[allocation.context]
+    if backing is None:
+        return False
+    home = allocate_like(allocation)
     assert finalizer is not None
     assert home.finalizer is not None
     try:
-        fill(home)
+        if fill is None:
+            backing.read_into(home, 0, 0, residency.nbytes)
+        else:
+            fill(home)
         with lock:
             if residency.away is None:
                 return False
             allocation.block = finalizer.block = home.block
             home.finalizer.block = residency.away = None
+            if fill is not None:
+                residency.backing, residency.is_blank = None, False
     finally:
         home.release()
-    if backing is not None and backing.host_copy is not None:
+    if fill is None and backing.host_copy is not None:
         tier.spares.add(allocation)
     announce(allocation)
     return True

@@ -90,7 +90,7 @@ def give_up_block(
 ) -> bool:
     """Leave only `backing`, if only `guards` has the allocation and its `uses` are the same."""
     residency, finalizer, nothing = track(allocation), allocation.finalizer, empty_block()
-    away = Share(tiers[allocation.context].spilled, residency.counted)
+    away = Share(tiers[allocation.context].spilled, 0 if residency.copy_of else residency.counted)
     nothing.pinned_for = allocation.block.pinned_for
     assert finalizer is not None
     with lock:

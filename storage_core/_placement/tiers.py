@@ -65,7 +65,7 @@ class Tier:
         self.live: dict[ref[Allocation], None] = {}
         self.spares: WeakSet[Allocation] = WeakSet()
         self.queue = EvictionQueue()
-        self.spilled = Tally()
+        self.spilled, self.on_disk = Tally(), Tally()
         self.turn = new_turn(context)
 
     def in_use(self) -> int:

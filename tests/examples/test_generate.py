@@ -111,10 +111,11 @@ def test_a_reply_that_could_outgrow_the_cache_is_refused(chat):
         next(chat.reply(REPLIES[1]["prompt"], MAX_TOKENS + 1))
 
 
-def test_the_command_loads_from_the_hub_under_a_limit_and_prints_the_reply(half):
+def test_the_command_replies_under_both_limits_and_writes_no_weight(half):
     need_kernels(DEVICE)
     need_model_folder(SMOLLM)  # Fills the cache that hf:// reads.
-    arguments = [REPLIES[0]["prompt"], f"--limit={half} B"]
+    third = half * 2 // 3
+    arguments = [REPLIES[0]["prompt"], f"--limit={third} B", "--host-limit=32 MiB"]
     program = f"""
         import runpy, sys
         sys.argv[1:] = {arguments!r}
@@ -124,4 +125,5 @@ def test_the_command_loads_from_the_hub_under_a_limit_and_prints_the_reply(half)
     result = run_python(program, path=[ROOT / "docs/examples"], env={"HF_HUB_OFFLINE": "1"})
 
     assert result.stdout == REPLIES[0]["text"] + "\n"
-    assert int(re.search(r"(\d+) MiB on the device", result.stderr)[1]) <= half >> 20
+    assert int(re.search(r"(\d+) MiB on the device", result.stderr)[1]) <= third >> 20
+    assert ", 0 B on disk]" in result.stderr

@@ -1,4 +1,4 @@
-"""The model test under spilling limits, with threads, finalizers, interrupts and forks at once.
+"""The model test under limits that spill to disk, with threads, finalizers, interrupts and forks.
 
 It runs in a process of its own, where a hang shows every thread's stack and fails.
 """
@@ -19,7 +19,6 @@ KIB = 1024
 BALLAST = 48 * KIB
 # The CUDA simulator is Python code, which an interrupt or a finalizer would leave in pieces.
 DEVICES = ("cpu", "opencl:0", "opencl:1")
-SPILLING = DEVICES[1:]
 
 problems = []
 
@@ -51,7 +50,7 @@ def model(seed, operations, ballast):
         for _ in range(operations):
             world.perform(random.choice(OPERATIONS), random)
             if random.random() < 0.2:
-                Garbage(random.choice(SPILLING), random.randrange(256))
+                Garbage(random.choice(DEVICES), random.randrange(256))
                 value = random.randrange(len(ballast))
                 assert (ballast[value].clone().to_numpy() == value).all()
         world.close()
@@ -92,9 +91,9 @@ def run(operations, seed=0):
     gc.freeze()
     gc.set_threshold(50, 2, 2)
     signal.signal(signal.SIGALRM, interrupt)
-    for device in SPILLING:
-        sc.set_limit(device, 640 * KIB, spill=True)
-    ballast = [sc.full(BALLAST, n, "uint8", SPILLING[n % len(SPILLING)]) for n in range(64)]
+    for device in DEVICES:
+        sc.set_limit(device, (1536 if device == "cpu" else 640) * KIB, spill=True)
+    ballast = [sc.full(BALLAST, n, "uint8", DEVICES[n % len(DEVICES)]) for n in range(96)]
     threads = [
         threading.Thread(target=model, args=(f"{seed} {n}", operations, ballast), daemon=True)
         for n in range(2)
@@ -116,4 +115,4 @@ def run(operations, seed=0):
         raise problems[0]
     assert all((storage.to_numpy() == n).all() for n, storage in enumerate(ballast))
     assert min(interrupts, Garbage.finalized) > operations // 50
-    assert all(sc.memory_stats(device).spilled_bytes for device in SPILLING)
+    assert all(sc.memory_stats(device).disk_bytes for device in DEVICES)

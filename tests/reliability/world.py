@@ -6,6 +6,7 @@ Each operation makes its choices with a `random.Random`.
 
 import contextlib
 import copy
+import io
 from typing import NamedTuple
 
 import numpy as np
@@ -109,6 +110,12 @@ class World:
         data = numbers(random, random.choice(LENGTHS), random.choice(DTYPES))
         device, pinned = random.choice(self.devices), random.random() < 0.3
         self._add(sc.asstorage(data.copy(), device=device, pinned=pinned), data)
+
+    @operation
+    def load_lazily(self, random):
+        data = numbers(random, random.choice(LENGTHS), random.choice(("uint8", "float32")))
+        np.save(file := io.BytesIO(), data)
+        self._add(sc.load(file, random.choice(self.devices), lazy=True)["tensor"].storage, data)
 
     @operation
     def slice(self, random):

@@ -2,7 +2,7 @@
 
 Needs the `pocl` or `opencl` extra, the `hub` extra and tokenizers 1.0 or later. From docs/examples:
 
-    python -m generate "What is the capital of France?" --limit "128 MiB"
+    python -m generate "What is the capital of France?" --limit "86 MiB" --host-limit "32 MiB"
 """
 
 import argparse
@@ -23,6 +23,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--model", default=MODEL, help="a folder, or hf://org/repo")
     parser.add_argument("--device", type=int, default=0, help="the index of an OpenCL device")
     parser.add_argument("--limit", help="the most device memory to use, such as '128 MiB'")
+    parser.add_argument("--host-limit", help="the most host memory to use, such as '32 MiB'")
     parser.add_argument("--max-tokens", type=int, default=64, help="the longest reply")
     parser.add_argument("--context", type=int, default=256, help="the tokens that the cache holds")
     return parser.parse_args()
@@ -30,8 +31,9 @@ def parse_arguments() -> argparse.Namespace:
 
 def main(arguments: argparse.Namespace) -> None:
     device = f"opencl:{arguments.device}"
-    # This line is all that it takes to run a model larger than the device.
+    # With lazy weights, these lines are all that it takes to run a model larger than memory.
     sc.set_limit(device, arguments.limit, spill=True)
+    sc.set_limit("cpu", arguments.host_limit, spill=arguments.host_limit is not None)
 
     chat = Chat(arguments.model, device, arguments.context)
     for prompt in arguments.prompts:
@@ -42,7 +44,8 @@ def main(arguments: argparse.Namespace) -> None:
 
     stats = sc.memory_stats(device)
     peak, uploaded = stats.peak_bytes >> 20, stats.uploaded_bytes >> 20
-    print(f"[{peak} MiB on the device at most, {uploaded} MiB uploaded]", file=sys.stderr)
+    moved = f"{uploaded} MiB uploaded, {stats.disk_bytes} B on disk"
+    print(f"[{peak} MiB on the device at most, {moved}]", file=sys.stderr)
 
 
 if __name__ == "__main__":

@@ -28,6 +28,15 @@ kernel void linear(TENSOR(float, x), TENSOR(bfloat16, weight), TENSOR(float, y),
     ROW(y, TOKEN, ITEMS)[ITEM] = dot_row(ROW(x, TOKEN, width), ROW(weight, ITEM, width), width);
 }
 
+// qkv = x @ concatenate([q, k, v]).T
+kernel void project(TENSOR(float, x), TENSOR(bfloat16, q), TENSOR(bfloat16, k), TENSOR(bfloat16, v),
+                    TENSOR(float, qkv), long width) {
+    const long key = ITEM - HEADS * HEAD_SIZE, value = key - KV_WIDTH / 2;
+    global const bfloat16 *weights =
+        key < 0 ? ROW(q, ITEM, width) : value < 0 ? ROW(k, key, width) : ROW(v, value, width);
+    ROW(qkv, TOKEN, ITEMS)[ITEM] = dot_row(ROW(x, TOKEN, width), weights, width);
+}
+
 // y += x @ weight.T
 kernel void add_linear(TENSOR(float, x), TENSOR(bfloat16, weight), TENSOR(float, y), long width) {
     ROW(y, TOKEN, ITEMS)[ITEM] += dot_row(ROW(x, TOKEN, width), ROW(weight, ITEM, width), width);

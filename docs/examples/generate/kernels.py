@@ -15,7 +15,15 @@ SOURCE = Path(__file__).with_name("kernels.cl").read_text()
 GROUP_SIZE = 32
 
 # How many tensors each kernel takes. Its other arguments are integers.
-TENSOR_COUNTS = {"linear": 3, "add_linear": 3, "swiglu": 4, "rms_norm": 3, "rope": 1, "attend": 4}
+TENSOR_COUNTS = {
+    "linear": 3,
+    "project": 5,
+    "add_linear": 3,
+    "swiglu": 4,
+    "rms_norm": 3,
+    "rope": 1,
+    "attend": 4,
+}
 
 
 class Kernels:
@@ -59,6 +67,11 @@ class Kernels:
         y = sc.empty((len(x), outputs), "float32", self.device)
         self.launch("linear", outputs, [x, weight], y, inputs)
         return y
+
+    def project(self, x: sc.Tensor, weights: list[sc.Tensor]) -> sc.Tensor:
+        qkv = sc.empty((len(x), sum(map(len, weights))), "float32", self.device)
+        self.launch("project", qkv.shape[1], [x, *weights], qkv, x.shape[1])
+        return qkv
 
     def add_linear(self, y: sc.Tensor, x: sc.Tensor, weight: sc.Tensor) -> None:
         outputs, inputs = weight.shape

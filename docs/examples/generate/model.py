@@ -14,7 +14,7 @@ from .kernels import Kernels
 @dataclass
 class Layer:
     attention_norm: sc.Tensor
-    qkv: sc.Tensor
+    qkv: list[sc.Tensor]
     output: sc.Tensor
     mlp_norm: sc.Tensor
     gate: sc.Tensor
@@ -28,24 +28,13 @@ class Layer:
 
         return cls(
             attention_norm=take("input_layernorm"),
-            qkv=concatenate([take(f"self_attn.{part}_proj") for part in "qkv"]),
+            qkv=[take(f"self_attn.{part}_proj") for part in "qkv"],
             output=take("self_attn.o_proj"),
             mlp_norm=take("post_attention_layernorm"),
             gate=take("mlp.gate_proj"),
             up=take("mlp.up_proj"),
             down=take("mlp.down_proj"),
         )
-
-
-def concatenate(matrices: list[sc.Tensor]) -> sc.Tensor:
-    """Stack the rows of several matrices, so that one launch multiplies by them all."""
-    first = matrices[0]
-    whole = sc.empty((sum(map(len, matrices)), first.shape[1]), first.dtype, first.device)
-    row = 0
-    for matrix in matrices:
-        whole[row : row + len(matrix)] = matrix
-        row += len(matrix)
-    return whole
 
 
 class Model:
@@ -55,7 +44,7 @@ class Model:
         self.device = device
         self.kernels = Kernels(config, device)
 
-        weights = sc.load(path, device, "bfloat16")
+        weights = sc.load(path, device, "bfloat16", lazy=True)  # Each is read at its first use.
         self.embedding = weights["model.embed_tokens.weight"]
         self.norm = weights["model.norm.weight"]
         self.layers = [Layer.take_from(weights, i) for i in range(config["num_hidden_layers"])]
@@ -72,7 +61,7 @@ class Model:
 
         x = self.embedding.take(tokens, axis=0).to(dtype="float32")
         for layer, cache in zip(self.layers, self.cache.layers, strict=True):
-            qkv = kernels.linear(kernels.rms_norm(x, layer.attention_norm), layer.qkv)
+            qkv = kernels.project(kernels.rms_norm(x, layer.attention_norm), layer.qkv)
             kernels.rope(qkv, position)
             cache.put(slots, qkv[:, -self.kv_width :], axis=0)
             kernels.add_linear(x, kernels.attend(qkv, cache, page_table, position), layer.output)

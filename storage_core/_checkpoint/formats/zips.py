@@ -165,21 +165,28 @@ class _Deflated(Wrapper):
     def __init__(self, archive: Source, info: zipfile.ZipInfo, start: int) -> None:
         super().__init__(archive, start, info.file_size)
         self._info = info
+        self._paused: list[zipfile.ZipExtFile] = []  # A lazy tensor is read a chunk at a time.
 
     def mapping(self) -> None:
         return None
 
     @contextmanager
     def reader(self) -> Iterator[Source]:
-        reader, roomy = copy.copy(self), copy.copy(self._info)
-        # `zipfile` stops at the stated size. With room for one more byte, we see any excess.
-        roomy.file_size += 1
-        # Those that `ZipFile.open` makes would share one position, and take turns.
-        file: Any = _AsFile(self._inner)
-        file.seek(self._start)
-        reader._stream = zipfile.ZipExtFile(file, "r", roomy)
-        with reader._stream:
-            yield reader
+        reader = copy.copy(self)
+        try:
+            stream = self._paused.pop()
+        except IndexError:
+            # `zipfile` stops at the stated size. With room for one more byte, we see any excess.
+            roomy = copy.copy(self._info)
+            roomy.file_size += 1
+            # Those that `ZipFile.open` makes would share one position, and take turns.
+            file: Any = _AsFile(self._inner)
+            file.seek(self._start)
+            stream = zipfile.ZipExtFile(file, "r", roomy)
+        reader._stream = stream
+        yield reader
+        if _INFLATE_BYTES < stream.tell() < self.size:
+            self._paused[:] = [stream]
 
     def read_into(self, buffers: list[memoryview], position: int) -> None:
         if (stream := self._stream) is None:

@@ -57,9 +57,6 @@ class _OnDisk(LocalFile):
         with as_os_error(self.name, keeps_cause=True):
             super().require_unchanged()
 
-    def close(self) -> None:
-        """The file is the caller's."""
-
 
 class FileObject(Source):
     """It stays open, though not at the position that it had."""
@@ -141,8 +138,11 @@ class _Alone(Folder):
         source: Source
         if is_on_disk and stat.S_ISREG(os.fstat(raw.fileno()).st_mode):
             file.flush()
-            source = _OnDisk(Path(self._name), raw)
+            # Lazy tensors may outlive the caller's descriptor.
+            source = _OnDisk(Path(self._name), io.FileIO(os.dup(raw.fileno())))
         else:
+            # A BytesIO shares its bytes with `getvalue` until it is next written.
+            file = io.BytesIO(file.getvalue()) if type(file) is io.BytesIO else file
             source = FileObject(file, self.describe())
         source.name, source.stem = self.describe(), Path(self._path).stem or Source.stem
         return source

@@ -1,0 +1,225 @@
+"""Tensors that stay in their checkpoint until they are used, and are dropped when they are not."""
+
+import gc
+import io
+import os
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import storage_core as sc
+from tests.checkpoint.samples import MIB, contents, noise, open_files
+from tests.checkpoint.servers import serving
+from tests.checkpoint.writers import KINDS, bytes_read, write, write_gguf
+from tests.memory.holders import wait_until
+from tests.support.parts import need_module
+
+ARRAYS = {"matrix": noise((6, 5, 4), "int16"), "row": noise((7,), "int32"), "none": np.zeros(0)}
+
+
+@pytest.fixture(autouse=True)
+def _no_host_limit():
+    yield
+    sc.set_limit("cpu", None)
+
+
+def use(tensor):
+    with tensor.native(write=False):
+        pass
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_lazy_tensor_holds_no_memory_until_it_is_used(kind, device, path):
+    write(kind, path, {name: ARRAYS[name] for name in ("matrix", "row")})
+    before = sc.memory_stats(device)
+    with sc.Checkpoint(path) as checkpoint:
+        tensors = checkpoint.load(device, lazy=True)
+    assert all(tensor.is_spilled for tensor in tensors.values())
+    assert sc.memory_stats(device).allocated_bytes == before.allocated_bytes
+
+    matrix = tensors["matrix"]
+    assert matrix[1:5:2, ::-1, 1].tolist() == ARRAYS["matrix"][1:5:2, ::-1, 1].tolist()
+    assert matrix.take([4, 0], 1).tolist() == ARRAYS["matrix"].take([4, 0], 1).tolist()
+    assert matrix.is_spilled
+    use(matrix)
+    assert not matrix.is_spilled
+    assert matrix.tobytes() == ARRAYS["matrix"].tobytes()
+
+
+def test_an_unwritten_one_is_just_dropped_and_a_written_one_keeps_its_values(device, path):
+    sc.save(path, ARRAYS)
+    sc.set_limit("cpu", None, spill=True)
+    tensors = sc.load(path, device, lazy=True)
+    use(tensors["matrix"])
+    before = [sc.memory_stats(where) for where in (device, "cpu")]
+    sc.spill(tensors)
+    after = [sc.memory_stats(where) for where in (device, "cpu")]
+    assert tensors["matrix"].is_spilled
+    assert after[0].downloaded_bytes == before[0].downloaded_bytes
+    assert after[0].disk_bytes == before[0].disk_bytes
+
+    tensors["row"][2] = 5
+    sc.spill(tensors)
+    path.write_bytes(b"")
+    assert tensors["row"].tolist() == [*ARRAYS["row"][:2], 5, *ARRAYS["row"][3:]]
+
+
+def test_on_cpu_it_is_dropped_with_no_disk_unless_it_was_exported_writable(path):
+    sc.save(path, ARRAYS)
+    matrix, row, _ = sc.load(path, names=ARRAYS, lazy=True).values()
+    use(matrix)
+    row.numpy()[0] = 1
+    sc.spill([matrix, row])
+    assert (matrix.is_spilled, row.is_spilled, row[0].item()) == (True, False, 1)
+
+
+@pytest.fixture(scope="module")
+def decoded(tmp_path_factory):
+    """Give lazy tensors that are sliced, converted or decoded, each with the bytes it must have."""
+    gguf, folder = need_module("gguf"), tmp_path_factory.mktemp("decoded")
+    weights = np.random.default_rng(0).normal(size=(3, 4, 64)).astype("float32")
+    write_gguf(
+        folder / "q", {"w": (gguf.quantize(weights, gguf.GGMLQuantizationType.Q8_0), "Q8_0")}
+    )
+    codes, grid = weights[0].astype("float8_e4m3fn"), np.float32([[2], [3], [5], [7]])
+    sc.save(folder / "f", {"x.weight": codes, "x.weight_scale": grid, "w": weights})
+    loads = [
+        (folder / "q", "w", np.s_[::-1]),
+        (folder / "f", "x.weight", np.s_[1:, 3::2]),
+        (folder / "f", "w", np.s_[:, ::-2, 5:]),
+    ]
+    return [
+        [
+            sc.load(file, dtype="float16", slices={name: key}, lazy=lazy)[name]
+            for lazy in (True, False)
+        ]
+        for file, name, key in loads
+    ]
+
+
+@given(st.data())
+def test_any_bytes_of_a_decoded_slice_are_those_of_an_eager_load(decoded, data):
+    lazy, eager = (one.storage.view("uint8") for one in data.draw(st.sampled_from(decoded)))
+    start = data.draw(st.integers(1, len(eager)))
+    end = data.draw(st.integers(start, len(eager)))
+    assert lazy[start:end].tobytes() == eager[start:end].tobytes()
+    assert lazy.is_spilled
+
+
+def test_a_table_larger_than_the_limits_serves_rows_and_is_saved(device, path, tmp_path):
+    table = noise((4096, 256), "float32")
+    sc.save(path, {"table": table})
+    gc.collect()
+    for where in (device, "cpu"):
+        sc.set_limit(where, sc.memory_stats(where).allocated_bytes + MIB, spill=True)
+    before = bytes_read()
+    lazy = sc.load(path, device, lazy=True)["table"]
+    assert lazy.take([7, 4000], 0).tobytes() == table[[7, 4000]].tobytes()
+    assert bytes_read() - before < MIB
+    sc.save(tmp_path / "copy", {"table": lazy.T})
+    assert lazy.is_spilled
+    with pytest.raises(sc.OutOfMemoryError, match="4 MiB"):
+        use(lazy)
+    sc.set_limit("cpu", None)
+    assert sc.load(tmp_path / "copy")["table"].tobytes() == table.T.tobytes()
+
+
+@pytest.mark.parametrize("how", ["fill", "copy", "load"])
+def test_overwriting_all_of_one_does_not_read_it(device, path, tmp_path, how):
+    sc.save(path, ARRAYS)
+    sc.save(tmp_path / "new", {"row": np.full(7, 3, "int32")})
+    row = sc.load(path, device, lazy=True)["row"]
+    path.write_bytes(b"")
+    if how == "load":
+        sc.load(tmp_path / "new", into={"row": row})
+    else:
+        row[::-1] = 3 if how == "fill" else np.full(7, 3, "int32")
+    sc.spill(row)
+    assert row.tolist() == [3] * 7
+
+
+@pytest.mark.parametrize("change", ["overwritten", "truncated"])
+def test_a_source_that_has_changed_never_gives_other_values(device, path, change):
+    sc.save(path, ARRAYS)
+    row, target = sc.load(path, device, lazy=True)["row"], sc.zeros(3, "int32")
+    with open(path, "r+b") as file:
+        file.write(b"?" * path.stat().st_size) if change == "overwritten" else file.truncate(9)
+    for read in (row.tolist, lambda: use(row), lambda: target.copy_from(row[:3])):
+        with pytest.raises(sc.FileFormatError, match=path.name):
+            read()
+    assert (row.is_spilled, target.tolist()) == (True, [0] * 3)
+
+
+@pytest.mark.posix("a file that can be replaced while it is open")
+@pytest.mark.parametrize("change", [os.remove, lambda path: sc.save(path, {"row": [1]})])
+def test_a_file_that_was_deleted_or_replaced_still_serves_until_its_tensors_go(path, change):
+    sc.save(path, ARRAYS)
+    before = open_files()
+    tensors = sc.load(path, lazy=True)
+    change(path)
+    assert contents(tensors) == contents(ARRAYS)
+    del tensors
+    assert open_files() == before
+
+
+def test_it_outlives_the_file_object_that_it_came_from(path):
+    sc.save(path, ARRAYS)
+    with open(path, "rb") as file, io.BytesIO(path.read_bytes()) as memory:
+        loaded = [sc.load(source, lazy=True) for source in (file, memory)]
+        memory.seek(0)
+        memory.write(bytes(path.stat().st_size))
+    assert [contents(tensors) for tensors in loaded] == [contents(ARRAYS)] * 2
+
+
+def test_a_url_is_read_when_used_and_its_change_is_noticed(path):
+    sc.save(path, {**ARRAYS, "large": np.zeros(4 * MIB, "uint8")})
+    with serving(path.parent) as server:
+        tensors = sc.load(f"{server.url}/{path.name}", lazy=True)
+        assert tensors["row"].tobytes() == ARRAYS["row"].tobytes()
+        assert server.sent < 2 * MIB
+        sc.save(path, {"large": np.ones(5 * MIB, "uint8")})
+        with pytest.raises(sc.FileFormatError, match="changed"):
+            tensors["large"][-9:].tolist()
+
+
+def test_prefetch_reads_on_another_thread_and_leaves_errors_to_the_use(device, path):
+    class Gated(io.BytesIO):
+        is_open = True
+
+        def readinto(self, buffer):
+            wait_until(lambda: self.is_open)
+            return super().readinto(buffer)
+
+    sc.save(path, ARRAYS)
+    file = Gated(path.read_bytes())
+    matrix, row, _ = sc.load(file, device, names=ARRAYS, lazy=True).values()
+    file.is_open = False
+    sc.prefetch(matrix)
+    assert matrix.is_spilled
+    file.is_open = True
+    wait_until(lambda: not matrix.is_spilled)
+    assert matrix.tobytes() == ARRAYS["matrix"].tobytes()
+
+    file.truncate(9)
+    sc.prefetch(row)
+    sc.synchronize()
+    with pytest.raises(sc.FileFormatError):
+        use(row)
+
+
+@pytest.mark.parametrize("other", [{"mmap": True}, {"into": {}}])
+def test_it_excludes_mmap_and_into(path, other):
+    with pytest.raises(sc.InvalidArgumentError, match="lazy"):
+        sc.load(path, lazy=True, **other)
+
+
+def test_a_load_that_does_not_fit_names_the_cause_and_the_way_out(path):
+    sc.save(path, {"w": np.zeros(MIB, "float32")})
+    length = int.from_bytes((data := path.read_bytes())[:8], "little")
+    header = data[8 : 8 + length] + b" "
+    path.write_bytes(len(header).to_bytes(8, "little") + header + data[8 + length :])
+    sc.set_limit("cpu", MIB)
+    with pytest.raises(sc.OutOfMemoryError, match=r"cannot be mapped.*lazy=True"):
+        sc.load(path, mmap=True)
