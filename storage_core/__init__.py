@@ -68,6 +68,7 @@ __all__ = [
     "Opaque",
     "OutOfBoundsError",
     "OutOfMemoryError",
+    "Part",
     "ReadOnlyError",
     "ShapeMismatchError",
     "Storage",
@@ -80,6 +81,7 @@ __all__ = [
     "asstorage",
     "astensor",
     "backends",
+    "commit_parts",
     "current_stream",
     "devices",
     "empty",
@@ -95,6 +97,7 @@ __all__ = [
     "reset_peak",
     "runtime",
     "save",
+    "save_parts",
     "set_limit",
     "spill",
     "stream",
@@ -116,12 +119,24 @@ _publish({name: value for name, value in globals().items() if name in __all__})
 _aliases.install()
 
 if TYPE_CHECKING:
-    from storage_core._checkpoint import Checkpoint, Opaque, TensorInfo, load, save
+    from storage_core._checkpoint import (
+        Checkpoint,
+        Opaque,
+        Part,
+        TensorInfo,
+        commit_parts,
+        load,
+        save,
+        save_parts,
+    )
     from storage_core._ipc import to_shared
     from storage_core._tracing import Trace, trace
 else:
     _ON_FIRST_USE = {
-        "_checkpoint": ("Checkpoint", "Opaque", "TensorInfo", "load", "save"),
+        "_checkpoint": (
+            *("Checkpoint", "Opaque", "Part", "TensorInfo"),
+            *("commit_parts", "load", "save", "save_parts"),
+        ),
         "_ipc": ("to_shared",),
         "_tracing": ("Trace", "trace"),
     }

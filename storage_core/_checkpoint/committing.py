@@ -1,7 +1,7 @@
 """Changes a folder from one checkpoint to another in one step, and clears what dead writers left.
 
 Each writer has a random *tag*, which is in the names of its shards, so no name is ever used twice
-and nothing reads a shard until the index lists it. Its *claim* is an empty file, made first.
+and nothing reads a shard until the index lists it. Its *claim* is a small file, made first.
 
 A clearer removes a claim, then reads the index, then removes that writer's shards unless they are
 listed. A committer writes the index and then looks for its claim. So at least one of them sees the
@@ -20,11 +20,16 @@ from typing import Any
 
 from storage_core._checkpoint.choosing import INDEX, SINGLE, SUPERSEDED, TAGGED
 from storage_core._checkpoint.stores.base import Store, Write
-from storage_core._checkpoint.text import parse_object, printable
+from storage_core._checkpoint.text import MOST_JSON_BYTES, parse_object, printable
 from storage_core._checkpoint.writing import File, Sender
-from storage_core.errors import FileFormatError
+from storage_core.errors import FileFormatError, InvalidArgumentError
 
 _CLAIM = re.compile(r"\.storage-core-([0-9a-f]{12})\.claim")
+# What a writer of parts keeps until it has ended, for `clearing`.
+MARK = re.compile(
+    r"\.storage-core-(?P<tag>[0-9a-f]{12})"
+    r"-(?P<began>\d+)-(?P<machine>\w+)-(?P<pid>\d{1,9})\.writing"
+)
 _ANY_INDEX = re.compile(r"(?s).*\.index\b.*\.json")
 
 
@@ -33,12 +38,12 @@ def shard_name(tag: str, number: int, count: int) -> str:
 
 
 @contextmanager
-def claiming(store: Store) -> Iterator[str]:
+def claiming(store: Store, note: bytes = b"") -> Iterator[str]:
     """Give a new tag. Its claim stays until `commit` or `clear`, and is locked in the block."""
     tag = os.urandom(6).hex()
-    with store.create(_claim(tag), 0):
-        pass
-    with store.holding(_claim(tag)):
+    with store.create(claim_of(tag), len(note)) as write:
+        write(memoryview(note))
+    with store.holding(claim_of(tag)):
         yield tag
 
 
@@ -51,7 +56,7 @@ def write_shards(store: Store, tag: str, files: list[File], send: Sender) -> Non
                 send(file, write)
     except BaseException:
         with suppress(OSError):
-            _remove_writers(store, {tag})
+            remove_writers(store, {tag})
         raise
 
 
@@ -62,12 +67,14 @@ def commit(store: Store, index: Mapping[str, Any], tags: Collection[str]) -> Non
     """
     with store.holding():
         names, old = store.names(), store.read(INDEX)
-        if not {_claim(tag) for tag in tags}.issubset(names):
+        if not {claim_of(tag) for tag in tags}.issubset(names):
             raise _cleared(store)
         # While both are there, the single file is the checkpoint. So its removal is the commit.
         first = _encode({**index, SUPERSEDED: SINGLE} if SINGLE in names else index)
+        if len(first) > MOST_JSON_BYTES or not _parse(first):
+            raise InvalidArgumentError("The index would be too large to load. Save fewer tensors.")
         store.put(INDEX, first)
-        if not {_claim(tag) for tag in tags}.issubset(store.names()):
+        if not {claim_of(tag) for tag in tags}.issubset(store.names()):
             if store.read(INDEX) == first:
                 store.delete(INDEX) if old is None else store.put(INDEX, old)
             raise _cleared(store)
@@ -75,8 +82,12 @@ def commit(store: Store, index: Mapping[str, Any], tags: Collection[str]) -> Non
             store.delete(SINGLE)
             store.put(INDEX, _encode(index))
         for tag in tags:
-            store.delete(_claim(tag))
+            store.delete(claim_of(tag))
         _remove_replaced(store, old)
+
+
+def is_committed(store: Store, index: Mapping[str, Any]) -> bool:
+    return store.read(INDEX) == _encode(index)
 
 
 @contextmanager
@@ -99,7 +110,7 @@ def clear(store: Store, spares: Callable[[str], bool] = lambda tag: False) -> No
     for name in (INDEX, SINGLE):
         store.abandon(name)
     tags = {tag for tag in _tags(store.names()) if not spares(tag)}
-    _remove_writers(store, {tag for tag in tags if not store.is_held(_claim(tag))})
+    remove_writers(store, {tag for tag in tags if not store.is_held(claim_of(tag))})
 
 
 def _remove_replaced(store: Store, old: bytes | None) -> None:
@@ -112,22 +123,25 @@ def _remove_replaced(store: Store, old: bytes | None) -> None:
         if is_shard and name not in listed and json.dumps(name) not in listed:
             store.delete(name)
     # A writer that still has its claim may be at work.
-    _remove_writers(store, {tag for tag in _tags(names) if _claim(tag) not in names})
+    remove_writers(store, {tag for tag in _tags(names) if claim_of(tag) not in names})
 
 
-def _remove_writers(store: Store, tags: Collection[str]) -> None:
+def remove_writers(store: Store, tags: Collection[str]) -> None:
     if not tags:
         return
     names = store.names()
     for tag in tags:
-        if _claim(tag) in names:
-            store.delete(_claim(tag))
+        if claim_of(tag) in names:
+            store.delete(claim_of(tag))
             store.abandon(f"model-{tag}-")
     listed = _listed(store, store.names())
     unlisted = {tag for tag in tags if f"model-{tag}-" not in listed}
     for name in names:
         if (shard := TAGGED.match(name)) and shard[1] in unlisted:
             store.delete(name)
+    for mark in filter(None, map(MARK.fullmatch, names)):
+        if mark["tag"] in tags:
+            store.delete(mark[0])
 
 
 def _listed(store: Store, names: list[str]) -> str:
@@ -137,10 +151,12 @@ def _listed(store: Store, names: list[str]) -> str:
 
 
 def _tags(names: list[str]) -> set[str]:
-    return {found[1] for name in names if (found := TAGGED.match(name) or _CLAIM.fullmatch(name))}
+    return {
+        found[1] for n in names for kind in (TAGGED, _CLAIM, MARK) if (found := kind.fullmatch(n))
+    }
 
 
-def _claim(tag: str) -> str:
+def claim_of(tag: str) -> str:
     return f".storage-core-{tag}.claim"
 
 

@@ -14,7 +14,7 @@ from pathlib import PureWindowsPath
 from typing import Any
 
 from storage_core._checkpoint import choosing, formats, sources
-from storage_core._checkpoint.formats import dcp, dcp_safetensors, tree_record, zips
+from storage_core._checkpoint.formats import dcp, dcp_safetensors, parts_index, tree_record, zips
 from storage_core._checkpoint.formats.entries import Entry, Header
 from storage_core._checkpoint.formats.sniff import SAMPLE_BYTES, refuse_other_formats
 from storage_core._checkpoint.sources.base import Source
@@ -159,12 +159,15 @@ class Shards:
                     self.name = self.folder.describe(rival)
                     self._sources.pop(name).close()
                     return self._begin(rival, None)
-                self._homes = _weight_map(index)
+                self._homes = {} if parts_index.KEY in index else _weight_map(index)
                 if rival and rival not in self._homes.values() and not self.folder.is_dead(rival):
                     raise FileFormatError(
                         f"the folder holds several checkpoints: this index, and {rival}, which it "
                         "does not list. Name the one to load."
                     )
+                if parts_index.KEY in index:
+                    header = parts_index.parse(source, index, self._header_beside)
+                    return self._take_all(name, header)
                 return min(self._homes.values(), default=None)
             header = self._headers[name] = formats.parse(source, sample)
             if header.split[1] == 1:
@@ -192,6 +195,11 @@ class Shards:
                 with self._opened(name, tensor) as source:
                     self._headers[name] = formats.parse(source, source.read(0, SAMPLE_BYTES))
             return self._headers[name]
+
+    def _header_beside(self, name: str) -> Header:
+        with _blaming(self.name):
+            name = _checked_shard(name)
+        return self._header(name)
 
     @contextmanager
     def _opened(self, name: str, tensor: str | None = None) -> Iterator[Source]:

@@ -3,18 +3,53 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import NamedTuple, TypeAlias
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
 
 from storage_core._base import dtypes
+from storage_core._base.indexing import as_axes
 from storage_core._checkpoint.formats import safetensors
+from storage_core._checkpoint.formats.entries import checked_shape
 from storage_core._checkpoint.stores.base import Write
 from storage_core._checkpoint.text import quoted
 from storage_core._copy import streaming
 from storage_core._interop.data import import_data
 from storage_core._memory.view import StridedView
-from storage_core.errors import InvalidArgumentError, StorageError, UnsupportedDTypeError
+from storage_core.errors import (
+    FileFormatError,
+    InvalidArgumentError,
+    StorageError,
+    UnsupportedDTypeError,
+)
 
 Progress: TypeAlias = Callable[[int, int], object]
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """One writer's block of a tensor, for `save_parts`.
+
+    Attributes:
+        data: The block: any data, on any device.
+        shape: That of the whole tensor.
+        offset: The index in the whole tensor of the block's first element.
+    """
+
+    data: Any
+    shape: tuple[int, ...]
+    offset: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        shape, offset = as_axes(self.shape, "shape"), as_axes(self.offset, "offset")
+        try:
+            is_sound = len(checked_shape(shape)) == len(offset) and min(offset, default=0) >= 0
+        except FileFormatError:
+            is_sound = False
+        if not is_sound:
+            raise InvalidArgumentError(
+                f"A Part needs the shape of a tensor and an index in it, not {shape} and {offset}."
+            )
+        vars(self).update(shape=shape, offset=offset)
 
 
 class File(NamedTuple):
@@ -32,6 +67,8 @@ def view_of(name: str, data: object) -> StridedView:
     """Import a leaf of a tree, or say why the format cannot hold it."""
     if name == safetensors.METADATA:
         raise InvalidArgumentError(f"The format reserves the name {name}. Rename that tensor.")
+    if isinstance(data, Part):
+        raise InvalidArgumentError(f"Tensor {quoted(name)} is a Part, which needs save_parts.")
     try:
         view = import_data(data)[0]
         view.require_values()

@@ -73,7 +73,8 @@ def test_the_tree_comes_back_with_its_plain_values(written, arrays):
 
 
 @pytest.mark.parametrize("layout", ["torch", "safetensors"])
-def test_slices_cross_the_pieces_and_are_converted_and_decoded(written, arrays, layout):
+@pytest.mark.parametrize("lazy", [False, True])
+def test_slices_cross_the_pieces_and_are_converted_and_decoded(written, arrays, layout, lazy):
     keys = {
         "rows": np.s_[::-7, 128:],
         "columns": np.s_[1, 2:6, None],
@@ -83,7 +84,7 @@ def test_slices_cross_the_pieces_and_are_converted_and_decoded(written, arrays, 
     expected = {name: arrays[name].astype("float32") for name in keys}
     expected["fp8.weight"] *= arrays["fp8.weight_scale"]
     slices = {PREFIXES[layout] + name: key for name, key in keys.items()}
-    loaded = sc.load(written / layout, dtype="float32", names=slices, slices=slices)
+    loaded = sc.load(written / layout, dtype="float32", names=slices, slices=slices, lazy=lazy)
     assert contents(loaded) == contents(
         {PREFIXES[layout] + name: expected[name][key] for name, key in keys.items()}
     )

@@ -18,3 +18,12 @@ def test_a_saved_file_loads_bit_for_bit_in_every_dtype(mmap):
 
 def test_a_saved_file_without_tensors_loads():
     assert sc.load(SAMPLES / "nothing.safetensors") == {}
+
+
+def test_a_folder_that_two_writers_committed_loads():
+    with sc.Checkpoint(SAMPLES / "parts") as file:
+        tree = file.load(nested=True)
+        assert file.metadata == {"run": "sample"}
+    assert tree.pop("model")["w"].tolist() == [[0, 1, 2], [3, 4, 5]]
+    assert tree.pop("scale").tolist() == 0.5
+    assert tree == {"step": 7, "ranks": {0: "first", 1: "second"}}

@@ -58,7 +58,7 @@ def parse(index: Source, opener: Opener) -> Header:
         raise FileFormatError(f"the index is too large: {index.size} bytes, above 256 MiB.")
     rules = unpickling.Rules(GLOBALS, lambda identity: Opaque("persistent id", (identity,)))
     # An index takes more steps for each of its bytes than a file that holds tensors too.
-    root = unpickling.load(io.BytesIO(index.read(0, index.size)), rules, 2 * index.size)
+    root = unpickling.load(io.BytesIO(index.read(0, index.size)), rules, 4 * index.size)
     listed, items = _field(root, "state_dict_metadata", dict), _items(root)
     if not all(map(is_text, listed)):
         raise FileFormatError("the index is damaged: a name is not text.")

@@ -19,7 +19,7 @@ import numpy as np
 from storage_core._base import layout
 from storage_core._base.dtypes import DType, NDArray
 from storage_core._base.layout import Axes
-from storage_core._checkpoint.formats.entries import Entry, are_sizes, sources_of
+from storage_core._checkpoint.formats.entries import Entry, sources_of
 from storage_core._checkpoint.formats.zips import for_each
 from storage_core._checkpoint.sources.base import Source
 from storage_core._checkpoint.text import printable, quoted
@@ -54,12 +54,17 @@ class Walk(NamedTuple):
     step: int
 
 
+def fits(block: Block, shape: Axes) -> bool:
+    """Say whether a block has no element outside a tensor."""
+    if not len(block.offset) == len(block.shape) == len(shape):
+        return False
+    return 0 in block.shape or all(o + n <= end for o, n, end in zip(*block, shape, strict=True))
+
+
 def flaw(shape: Axes, blocks: Sequence[Block]) -> str | None:
     """Say why the blocks do not hold each element of a tensor exactly once, if they do not."""
-    for offset, lengths in blocks:
-        fits = are_sizes(offset, len(shape)) and len(offset) == len(lengths) == len(shape)
-        if not fits or any(o + n > end for o, n, end in zip(offset, lengths, shape, strict=True)):
-            return f"has the shape {shape}, and no room for a block {lengths} at {quoted(offset)}"
+    for offset, lengths in (block for block in blocks if not fits(block, shape)):
+        return f"has the shape {shape}, and no room for a block {lengths} at {offset}"
     count, covered = math.prod(shape), sum([math.prod(block.shape) for block in blocks])
     # Comparing all pairs would be quadratic. Instead each boundary moves to a random place, where
     # the volumes add up only for an exact tiling, but for a chance of 2**-58.
@@ -106,8 +111,7 @@ class Pieces(Source):
         opener: Callable[[Block], Entry],
     ) -> None:
         self.name, self.size = index.name, math.prod(shape) * dtype.itemsize
-        self.request_bytes, self.threads = index.request_bytes, index.threads
-        self.is_remote = index.is_remote
+        self.read_like(index)
         self._tensor, self._dtype, self._shape = tensor, dtype, shape
         self._strides = layout.c_strides(shape)
         self._blocks, self._opener, self._opened = blocks, opener, dict[Block, Entry]()
