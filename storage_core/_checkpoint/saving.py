@@ -54,7 +54,22 @@ def save(
         progress: Called with the bytes of tensor data written so far, and their total.
         storage_options: For a URL, the settings of its fsspec file system.
     """
-    leaves, record = tree_record.flatten(tensors)
+    flattened = tree_record.flatten(tensors)
+    return save_flattened(
+        path, flattened, metadata, max_shard_size, background, progress, storage_options
+    )
+
+
+def save_flattened(
+    path: Location,
+    flattened: tree_record.Flattened,
+    metadata: Mapping[str, str] | None = None,
+    max_shard_size: int | str | None = None,
+    background: bool = False,
+    progress: Progress | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Future[None] | None:
+    leaves, record = flattened
     views = {name: view_of(name, data) for name, data in leaves.items()}
     first = safetensors.with_record(metadata, record, in_folder=max_shard_size is not None)
     if max_shard_size is None:

@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import io
-import sys
-import time
 
 from storage_core._api.stats import memory_stats
 from storage_core._api.tensor import Tensor
@@ -16,10 +13,10 @@ from storage_core._checkpoint import Checkpoint
 from storage_core._checkpoint.fp4 import stored_name
 from storage_core._checkpoint.text import printable, quoted
 from storage_core._checkpoint.verification import differences
+from storage_core._cli.meter import Meter, counted
 from storage_core.errors import InvalidArgumentError, StorageError
 
 _WIDEST_NAME = 72
-_BAR_CELLS = 30
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -55,11 +52,11 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _load(file: Checkpoint, device: Device, arguments: argparse.Namespace) -> None:
     before = memory_stats(device).allocated_bytes
-    with _Meter() as meter:
+    with Meter() as meter:
         tensors = file.load(device, arguments.dtype, progress=meter.update)
     memory = memory_stats(device).allocated_bytes - before
     _print_table(file, tensors)
-    count = "1 tensor" if len(tensors) == 1 else f"{len(tensors)} tensors"
+    count = counted(len(tensors))
     size = f"{format_bytes(memory)} ({memory} bytes)"
     found = f"Format: {file.format}."
     if device.kind == "meta":
@@ -79,42 +76,9 @@ def _load(file: Checkpoint, device: Device, arguments: argparse.Namespace) -> No
 
 
 def _print_table(file: Checkpoint, tensors: dict[str, Tensor]) -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
     names = [printable(name) for name in tensors]
     width = min(max(map(len, names), default=0), _WIDEST_NAME)
     for shown, (name, tensor) in zip(names, tensors.items(), strict=True):
         size, info = format_bytes(tensor.storage.nbytes), file[stored_name(file._shards, name)]
         row = f"{shown:<{width}}  {tensor.dtype.name:<15} {size:>10}  {list(tensor.shape)}"
         print(row if info.encoding is None else f"{row}  from {info.encoding} {list(info.shape)}")
-
-
-class _Meter:
-    """Times a load from its first report, and draws a bar if standard error is a terminal."""
-
-    def __init__(self) -> None:
-        self.done = 0
-        self.seconds = 0.0
-        self._began: float | None = None
-        self._drawn = ""
-
-    def __enter__(self) -> _Meter:
-        return self
-
-    def update(self, done: int, total: int) -> None:
-        self._began = self._began or time.perf_counter()
-        self.done = done
-        if total and sys.stderr.isatty():
-            bar = "#" * (_BAR_CELLS * done // total)
-            self._draw(f"[{bar:<{_BAR_CELLS}}] {100 * done // total:3}% of {format_bytes(total)}")
-
-    def __exit__(self, *exception: object) -> None:
-        if self._began is not None:
-            self.seconds = time.perf_counter() - self._began
-        if self._drawn:
-            self._draw(f"{' ' * len(self._drawn)}\r")
-
-    def _draw(self, line: str) -> None:
-        if line != self._drawn:
-            self._drawn = line
-            print(f"\r{line}", end="", file=sys.stderr, flush=True)

@@ -1,6 +1,7 @@
 """Saving writes standard safetensors from any device, and never harms the old file."""
 
 import errno
+import io
 import os
 import signal
 import stat
@@ -14,6 +15,7 @@ import storage_core as sc
 from storage_core._checkpoint import atomic
 from storage_core._copy import streaming
 from storage_core._memory.guards import GuardSet
+from tests.checkpoint import commits
 from tests.checkpoint.samples import (
     MIB,
     contents,
@@ -335,3 +337,50 @@ def test_a_small_save_and_load_need_little_scratch(path):
         assert sc.load(path, dtype="float16")["w"].storage.tolist() == [1, 3, 2, 4]
     finally:
         sc.set_limit("cpu", None)
+
+
+def test_an_open_file_is_written_from_where_it_stands_and_left_open(path):
+    class Trickle(io.RawIOBase):
+        """Takes little at a time and cannot seek, like a socket."""
+
+        def writable(self):
+            return True
+
+        def write(self, data):
+            return taken.write(data[:7])
+
+    taken, arrays = io.BytesIO(), every_dtype()
+    taken.write(b"before")
+    sc.save(Trickle(), arrays)
+    with open(path, "wb") as file:
+        sc.save(file, arrays)
+        assert taken.getvalue() == b"before" + path.read_bytes()
+    assert oracle_contents(path) == contents(arrays)
+
+
+def test_what_cannot_be_written_is_refused(path):
+    path.write_bytes(b"old")
+    with open(path, "rb") as reading:
+        for target, options, message in (
+            (reading, {}, '"wb"'),
+            (io.StringIO(), {}, '"wb"'),
+            (io.BytesIO(), {"max_shard_size": 1}, "not an open file"),
+            ("http://127.0.0.1/a.safetensors?secret", {}, "safetensors is a URL that can only be"),
+            (path, {"storage_options": {"key": "k"}}, "is for URLs"),
+            (path, {"progress": 1}, "progress must be"),
+        ):
+            with pytest.raises(sc.InvalidArgumentError, match=message):
+                sc.save(target, {"w": [1]}, **options)
+    assert path.read_bytes() == b"old"
+
+
+def test_any_file_system_of_fsspec_takes_files_and_folders(tmp_path):
+    memory, url = need_module("fsspec").filesystem("memory"), f"memory://{tmp_path}"
+    for number, size in enumerate([commits.SHARDED, commits.SINGLE, commits.SHARDED] * 2):
+        commits.save(url, number, size)
+        with pytest.raises(ZeroDivisionError):
+            commits.save(url, 9, size, progress=lambda done, total: 1 / (total - done))
+        assert (commits.version(url), commits.strays(url)) == (number, [])
+    sc.save(f"{url}/one.safetensors", every_dtype())
+    assert contents(sc.load(f"{url}/one.safetensors")) == contents(every_dtype())
+    memory.rm(url, recursive=True)

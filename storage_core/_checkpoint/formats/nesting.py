@@ -50,7 +50,8 @@ class _Filling:
             return self._tensors.get(value.name)
         if kind is Repeated:
             self.placed.add(value.name)
-            return self.copy(value.value)
+            is_kept = self._tensors.get(value.name) is value  # As when a tree is saved again.
+            return value if is_kept else self.copy(value.value)
         if id(value) in copies:
             return copies[id(value)]
         copy: Any

@@ -14,14 +14,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from storage_core._checkpoint.formats.entries import Leaf, Repeated
-from storage_core._checkpoint.text import is_text, quoted
+from storage_core._checkpoint.formats.unpickling import Opaque
+from storage_core._checkpoint.text import MOST_JSON_BYTES, is_text, quoted
 from storage_core.errors import FileFormatError, InvalidArgumentError
 
 VERSION = 1
-_DEEPEST = 100
+_DEEPEST, _MOST_NODES = 100, 2**22
 # A longer list of numbers or run of bytes at the top level is a tensor and nothing else.
 _MOST_REPEATED = 2**20
 _NUMPY_NUMBERS = (np.bool_, np.integer, np.float16, np.float32, np.float64)
+_NUMPY_PLAIN = (*_NUMPY_NUMBERS, np.str_, np.bytes_)
+_CONTAINERS = (dict, list, tuple, set, frozenset, Mapping)
 _SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
 
 
@@ -41,13 +44,19 @@ _WRITERS: dict[type, Callable[[Any], str]] = {
     str: lambda value: f"str {_escape(value)}",
     bytes: lambda value: f"bytes {base64.b64encode(value).decode()}",
 }
+_WRITERS_OF_LOADED: dict[type, Callable[[Any], str]] = {
+    complex: lambda value: f"complex {value!r}",
+    bytearray: lambda value: f"bytearray {base64.b64encode(value).decode()}",
+}
 _READERS: dict[str, Callable[[str], Any]] = {
     "none": lambda _: None,
     "true": lambda _: True,
     "false": lambda _: False,
     "int": lambda text: int(text, 16),
     "float": float,
+    "complex": complex,
     "str": _unescape,
+    "bytearray": lambda text: bytearray(base64.b64decode(text, validate=True)),
     "bytes": lambda text: base64.b64decode(text, validate=True),
 }
 
@@ -64,62 +73,103 @@ class Flattened(NamedTuple):
     record: str | None
 
 
-def flatten(tree: object) -> Flattened:
-    if not isinstance(tree, Mapping | list | tuple):
+def flatten(tree: object, *, is_loaded: bool = False) -> Flattened:
+    """Name the tensors of a tree, and record the rest.
+
+    Args:
+        is_loaded: The tree is another checkpoint's. Its leaves are Leaf records, which keep their
+            names, and it may hold whatever a load can give.
+    """
+    if not (is_loaded or isinstance(tree, Mapping | list | tuple)):
         raise InvalidArgumentError(
             f"tensors must be a dict, list or tuple of data, not a {type(tree).__name__}."
         )
-    leaves: dict[str, Any] = {}
-    lines = [str(VERSION)]
+    recorder = _Recorder(is_loaded)
+    recorder.add(tree, (), only_plain=False)
+    leaves, lines = recorder.leaves, recorder.lines
+    is_flat = isinstance(tree, Mapping) and list(tree) == list(leaves)
+    if is_flat and all(line.startswith("tensor ") for line in lines[3::2]):
+        return Flattened(leaves, None)
+    return Flattened(leaves, "\n".join(lines))
 
-    def add_leaf(kind: str, path: tuple[object, ...], data: object) -> None:
-        name = _dotted(path)
-        if not is_text(name):
-            raise InvalidArgumentError(f"A tensor's name must be Unicode text, not {quoted(name)}.")
-        if name in leaves:
-            raise InvalidArgumentError(
-                f"Two tensors would both be stored as {quoted(name)}. Rename one of them."
-            )
-        leaves[name] = data
-        lines.append(f"{kind} {_escape(name)}")
 
-    def add(node: Any, path: tuple[object, ...], only_plain: bool) -> None:
+class _Recorder:
+    def __init__(self, is_loaded: bool) -> None:
+        self.leaves: dict[str, Any] = {}
+        self.lines: list[str] = []
+        self._is_loaded, self._size = is_loaded, 0
+        self._writers = _WRITERS | _WRITERS_OF_LOADED if is_loaded else _WRITERS
+        self._note(str(VERSION))
+
+    def add(self, node: Any, path: tuple[object, ...], only_plain: bool) -> None:
         if len(path) > _DEEPEST:
             raise InvalidArgumentError(
                 f"{quoted(_dotted(path))} holds itself, or is over {_DEEPEST} levels deep."
             )
-        if len(path) == 1 and not only_plain and (count := _count_as_tensor(node)) is not None:
-            only_plain = count <= _MOST_REPEATED
-            add_leaf("value" if only_plain else "tensor", path, node)
-            if not only_plain:
-                return
-        node = _as_python(node)
-        if write := _WRITERS.get(type(node)):
-            lines.append(write(node))
-        elif isinstance(node, Mapping):
-            lines.append(f"dict {len(node)}")
-            for key, child in node.items():
-                add(key, (*path, key), True)
-                add(child, (*path, key), only_plain)
-        elif kind := next((k for k, base in _SEQUENCES.items() if isinstance(node, base)), None):
-            lines.append(f"{kind} {len(node)}")
-            for place, child in enumerate(node):
-                add(child, (*path, place), only_plain or kind.endswith("set"))
-        elif only_plain or (
-            isinstance(node, str | bytes | numbers.Number) and not isinstance(node, np.generic)
-        ):
+        if len(path) == 1 and not (only_plain or self._is_loaded):
+            count = _count_as_tensor(node)
+            if count is not None:
+                only_plain = count <= _MOST_REPEATED
+                self._add_leaf("value" if only_plain else "tensor", _dotted(path), node)
+                if not only_plain:
+                    return
+        node = node.item() if isinstance(node, _NUMPY_PLAIN) else node
+        if write := self._writers.get(type(node)):
+            self._note(write(node))
+        elif isinstance(node, _CONTAINERS):
+            self._add_children(node, path, only_plain)
+        elif self._is_loaded and type(node) in (Leaf, Repeated, Opaque):
+            self._add_loaded(node, path)
+        elif only_plain or self._is_loaded or _is_other_scalar(node):
             raise InvalidArgumentError(
                 f"The {type(node).__name__} at {quoted(_dotted(path))} cannot be saved. Use None, "
                 "a bool, an int, a float, a str or bytes there."
             )
         else:
-            add_leaf("array" if isinstance(node, np.ndarray | np.generic) else "tensor", path, node)
+            is_array = isinstance(node, np.ndarray | np.generic)
+            self._add_leaf("array" if is_array else "tensor", _dotted(path), node)
 
-    add(tree, (), False)
-    is_flat = isinstance(tree, Mapping) and list(tree) == list(leaves)
-    if is_flat and all(line.startswith("tensor ") for line in lines[3::2]):
-        return Flattened(leaves, None)
-    return Flattened(leaves, "\n".join(lines))
+    def _add_children(self, node: Any, path: tuple[object, ...], only_plain: bool) -> None:
+        if isinstance(node, Mapping):
+            self._note(f"dict {len(node)}")
+            for key, child in node.items():
+                self.add(key, (*path, key), True)
+                self.add(child, (*path, key), only_plain)
+            return
+        kind = next(kind for kind, base in _SEQUENCES.items() if isinstance(node, base))
+        self._note(f"{kind} {len(node)}")
+        for place, child in enumerate(node):
+            self.add(child, (*path, place), only_plain or kind.endswith("set"))
+
+    def _add_loaded(self, node: Leaf | Repeated | Opaque, path: tuple[object, ...]) -> None:
+        if isinstance(node, Leaf):
+            self._add_leaf("array" if node.is_array else "tensor", node.name, node)
+        elif isinstance(node, Repeated):
+            self._add_leaf("value", node.name, node)
+            self.add(node.value, path, True)
+        else:
+            self._note(f"opaque {_escape(node.name)}")
+            self.add(node.args, (*path, "args"), False)
+            self.add(node.state, (*path, "state"), False)
+
+    def _add_leaf(self, kind: str, name: str, data: object) -> None:
+        if not is_text(name):
+            raise InvalidArgumentError(f"A tensor's name must be Unicode text, not {quoted(name)}.")
+        if name in self.leaves and not self._is_loaded:
+            raise InvalidArgumentError(
+                f"Two tensors would both be stored as {quoted(name)}. Rename one of them."
+            )
+        self.leaves[name] = data
+        self._note(f"{kind} {_escape(name)}")
+
+    def _note(self, line: str) -> None:
+        self.lines.append(line)
+        self._size += len(line)
+        if self._size > MOST_JSON_BYTES or len(self.lines) > _MOST_NODES:
+            raise InvalidArgumentError(
+                f"The tree has over 100 MB of plain values, or over {_MOST_NODES} nodes. "
+                "Put long lists and bytes in arrays."
+            )
 
 
 def restore(record: str, stored: Collection[str]) -> Any:
@@ -130,6 +180,8 @@ def restore(record: str, stored: Collection[str]) -> Any:
             f"the record of its tree has version {version[:20]}, and this release reads version "
             f"{VERSION}. Upgrade storage-core, or load it without nested=True."
         )
+    if body.count("\n") >= _MOST_NODES:
+        return None
     lines: Iterator[str] = iter(body.split("\n"))
     names: set[str] = set()
 
@@ -144,6 +196,8 @@ def restore(record: str, stored: Collection[str]) -> Any:
             return (
                 Repeated(name, read(depth + 1)) if kind == "value" else Leaf(name, kind == "array")
             )
+        if kind == "opaque":
+            return Opaque(_unescape(text), read(depth + 1), read(depth + 1))
         if kind == "dict":
             return {read(depth + 1): read(depth + 1) for _ in range(int(text))}
         return _SEQUENCES[kind]([read(depth + 1) for _ in range(int(text))])
@@ -160,16 +214,17 @@ def _dotted(path: tuple[object, ...]) -> str:
     return ".".join(map(str, path))
 
 
-def _as_python(node: Any) -> Any:
-    is_plain = isinstance(node, (*_NUMPY_NUMBERS, np.str_, np.bytes_))
-    return node.item() if is_plain else node
+def _is_other_scalar(node: object) -> bool:
+    return isinstance(node, str | bytes | numbers.Number) and not isinstance(node, np.generic)
 
 
 def _count_as_tensor(node: Any) -> int | None:
     """Return how many elements a plain value has, if one dtype and shape can hold them."""
     if type(node) is bytes:
         return len(node)
-    level = [node]
+    if not isinstance(node, (list, tuple, int, float, *_NUMPY_NUMBERS)):
+        return None
+    level: list[Any] = [node]
     for _ in range(_DEEPEST):
         if not (level and all(isinstance(each, list | tuple) for each in level)):
             break
