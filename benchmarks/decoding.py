@@ -11,6 +11,7 @@ import torch
 import storage_core as sc
 from benchmarks.files import HOST_MEMORY
 from benchmarks.harness import MIB
+from tests.checkpoint.servers import serving_apart
 from tests.checkpoint.writers import write_gguf
 from tests.support.processes import run_python
 
@@ -34,9 +35,11 @@ def compare(report, work, file, dtype, peers, target=None):
         return sc.load(file, dtype=dtype)
 
     report.compare(work, ours, peers, target=target, cold=sc.empty_cache, rounds=5)
-    program = HOST_MEMORY.format(source=repr(str(file)), device="cpu", dtype=dtype)
-    beyond = int(run_python(program, timeout=600).stdout) / MIB
-    report.figure(f"{work}, memory beyond the result", beyond, "MiB", at_most=64)
+    with serving_apart(file.parent) as root:
+        for place, source in (("a file", str(file)), ("a URL", f"{root}/{file.name}")):
+            program = HOST_MEMORY.format(source=repr(source), device="cpu", dtype=dtype)
+            beyond = int(run_python(program, timeout=600).stdout) / MIB
+            report.figure(f"{work} from {place}, extra memory", beyond, "MiB", at_most=64)
 
 
 def q4_k(report, file):

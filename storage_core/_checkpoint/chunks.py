@@ -27,8 +27,9 @@ Job: TypeAlias = tuple[Entry, StridedView]
 # One system call reads a chunk, and takes a limited number of buffers: a part and a gap for each.
 _MOST_PARTS = 256
 _MOST_RUNS = 2**14
-# Decoding needs memory beside its staging buffers, so those are smaller.
-_MOST_DECODING_ROOM = CHUNK_BYTES // 4
+# Decoding needs memory beside its staging buffers, so those are smaller. A remote source has
+# many more threads, and keeps pages of scales too.
+_DECODING_ROOM, _REMOTE_DECODING_ROOM = CHUNK_BYTES // 4, CHUNK_BYTES // 8
 _new = tuple.__new__  # Twice as fast as calling a NamedTuple.
 
 
@@ -108,8 +109,9 @@ def is_decoded(entry: Entry) -> bool:
 
 
 def _room_for(entry: Entry, most_room: int) -> int:
-    is_cut_small = is_decoded(entry) and not entry.source.is_remote
-    return min(most_room, _MOST_DECODING_ROOM) if is_cut_small else most_room
+    if not is_decoded(entry):
+        return most_room
+    return min(most_room, _REMOTE_DECODING_ROOM if entry.source.is_remote else _DECODING_ROOM)
 
 
 def _reach(entry: Entry) -> int:
@@ -213,7 +215,11 @@ def _cut_scaled(entry: Entry, target: StridedView, most_room: int) -> Iterator[P
     separate = _separate_axes(shape, strides, _gap(entry) * per_byte)
     separate = min(separate, len(shape) - (per_byte > 1))
     byte_strides = strides if per_byte == 1 else (*(s // per_byte for s in strides[:-1]), 1)
-    for index, lengths in _boxes(shape, strides, separate, most_room, 1 + ready):
+    # An element counts as a byte, unless the rows are sure to be cut only between bytes.
+    starts_a_byte = moved(entry, first).start == moved(entry, first + 1).start
+    is_even = starts_a_byte and strides[-1] == 1 and shape[-1] % 2 == 0
+    unit_room = ready + (1 / per_byte if is_even else 1)
+    for index, lengths in _boxes(shape, strides, separate, most_room, unit_room):
         count = math.prod(lengths)
         box = moved(entry, first + _dot(index, strides))._replace(shape=lengths, strides=strides)
         view = target.at(target_first + _dot(index, steps), lengths, steps)
@@ -235,10 +241,10 @@ def _gap(entry: Entry) -> int:
 
 
 def _boxes(
-    shape: Axes, strides: Axes, separate: int, room: int, unit_room: int
+    shape: Axes, strides: Axes, separate: int, room: int, unit_room: float
 ) -> Iterator[tuple[Axes, Axes]]:
     """Give the first index and the shape of each part that fits the room."""
-    most = (room - 3 * ALIGNMENT) // unit_room
+    most = int((room - 3 * ALIGNMENT) / unit_room)
     block = _block(shape, strides, separate, most // ALIGNMENT * ALIGNMENT or most)
     for index in itertools.product(*map(range, [0] * len(shape), shape, block)):
         yield index, tuple(min(b, n - i) for b, n, i in zip(block, shape, index, strict=True))

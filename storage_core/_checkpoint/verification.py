@@ -68,7 +68,8 @@ def _unpacked(pairs: NDArray, outer_axes: int) -> NDArray:
     exponent, fraction = codes >> 1 & 3, (codes & 1) * np.float32(0.5)
     size = np.where(exponent == 0, fraction, (1 + fraction) * (1 << exponent) / 2)
     shape = (*codes.shape[:outer_axes], math.prod(codes.shape[outer_axes:]))
-    return np.asarray(np.where(codes & 8, -size, size)).reshape(shape)
+    values: NDArray = np.where(codes & 8, -size, size).reshape(shape)
+    return values
 
 
 def _factors(scale: Scale, grids: Mapping[str, Tensor], key: tuple[slice, ...]) -> NDArray:

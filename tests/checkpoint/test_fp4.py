@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import storage_core as sc
-from storage_core._checkpoint import decoding, scale_pages, selecting
+from storage_core._checkpoint import chunks, decoding, scale_pages, selecting
 from storage_core._checkpoint.quantized import Quantized
 from storage_core._checkpoint.reading import read_all
 from storage_core._checkpoint.shards import Shards
@@ -136,6 +136,14 @@ def test_slices_and_strided_targets_work_on_every_device(path, device):
     assert_bits(target, product, key)
 
 
+@pytest.mark.parametrize("key", [(), np.s_[:, 2:-2], np.s_[:, 1:-1], np.s_[::-1, ::-1]], ids=str)
+@pytest.mark.parametrize("shape", [(3, 10_000 * 32), (9000, 64)], ids=str)
+def test_rows_and_columns_are_cut_to_fit_small_buffers(path, shape, key, monkeypatch):
+    monkeypatch.setattr(chunks, "_DECODING_ROOM", 2**16)
+    product = saved(path, "packed MX", shape).numpy()
+    assert sc.load(path, dtype="float32", slices={W: key})[W].tobytes() == product[key].tobytes()
+
+
 def test_names_may_be_plain_or_stored_and_may_ask_for_a_scale(path):
     product = saved(path, "packed NV")
     for name in (W, PACKED):
@@ -224,7 +232,7 @@ def test_the_command_lists_and_verifies_a_renamed_weight(path, capsys):
 
 
 def test_the_scales_of_a_url_take_a_few_requests_in_all(path):
-    codes, grid, product = quantized((4500, 2048), (128, 128))
+    codes, grid, product = quantized((2200, 2048), (128, 128))
     tensors, products = {W: codes, S: grid}, {W: product}
     for name in (f"expert.{n}.weight" for n in range(40)):
         more, products[name] = fp4("ModelOpt", (64, 256), name)
@@ -233,7 +241,7 @@ def test_the_scales_of_a_url_take_a_few_requests_in_all(path):
     with serving(path.parent) as server, sc.Checkpoint(f"{server.url}/{path.name}") as file:
         server.requests.clear()
         loaded = file.load(dtype="float32")
-        assert len(server.requests) < 12
+        assert len(server.requests) < 10  # Five are for the large weight's codes.
         assert server.sent < 1.05 * path.stat().st_size
     for name, product in products.items():
         assert np.array_equal(loaded[name].numpy(), product.numpy(), equal_nan=True)
