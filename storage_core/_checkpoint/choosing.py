@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import os
 import re
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
+from storage_core._checkpoint import sources
 from storage_core._checkpoint.formats import dcp, dcp_safetensors
+from storage_core._checkpoint.sources.base import Folder
 from storage_core._checkpoint.text import quoted
 from storage_core.errors import FileFormatError
 
 # The formats in the order of search, each with its suffixes.
-_SUFFIXES = ("safetensors", "bin|pt|pth", "gguf")
+_SUFFIXES = ("safetensors", "bin|pt|pth", "gguf", "ckpt")
 # Where several checkpoints share a folder, one of these is meant.
 _USUAL = ("model", "pytorch_model", "diffusion_pytorch_model")
 # What a training run leaves beside the weights.
@@ -24,6 +28,7 @@ _VARIANT = re.compile(r"(fp|bf|f|u?int|nf|[it]?q|mxfp|nvfp)\d\w*|\d+bit|(non[_-]
 _SHARD_NUMBER = re.compile(r"-(\d+)-of-(\d+)(?=\.|$)")
 # The vision part of a GGUF model comes in the same precisions as the model.
 _PROJECTOR = re.compile(r"(?is).*mmproj.*\.gguf")
+_WEB = re.compile(r"(?i)https?://")
 SINGLE = "model.safetensors"
 INDEX = f"{SINGLE}.index.json"
 # A shard that we wrote has its writer's tag in its name, and counts only if an index lists it.
@@ -52,6 +57,28 @@ class _Candidate(NamedTuple):
     label: str
     is_index: bool
     shard: int | None
+
+
+def find(
+    folder: Folder, path: Any, variant: str | None, options: Mapping[str, Any] | None
+) -> tuple[Folder, Choice]:
+    """Choose in `folder`, which is at `path`, or else in a subfolder named as the variant is."""
+    names = folder.names()
+    if variant is None or _offers(names, variant):
+        return folder, choose(names, variant)
+    for name in sorted(names):
+        if name.lower() == variant.lower():
+            text = os.fsdecode(path)
+            base, mark, query = text.partition("?") if _WEB.search(text) else (text, "", "")
+            inner, file = sources.locate(f"{base.rstrip('/')}/{name}/{mark}{query}", options)
+            if file is None:
+                names = inner.names()
+                return inner, choose(names, variant if _offers(names, variant) else None)
+    return folder, choose(names, variant)
+
+
+def _offers(names: list[str], variant: str) -> bool:
+    return any(is_variant(name, variant) and not _PROJECTOR.fullmatch(name) for name in names)
 
 
 def choose(names: list[str], variant: str | None) -> Choice:
@@ -113,9 +140,11 @@ def _distributed(names: list[str]) -> Choice | None:
 def _rank(candidate: _Candidate) -> int:
     """Say how far a name is from that of a model. Only between equals does the format decide."""
     stem, _, variant = candidate.label.partition(".")
+    if candidate.name.lower().endswith(".ckpt"):  # A trainer's state, which weights are made from.
+        return 3
     if stem in _USUAL:
         return 1 if variant else 0
-    return 3 if stem in _ADDITIONS else 2
+    return 4 if stem in _ADDITIONS else 2
 
 
 def _is_variant_of_any(label: str, labels: set[str]) -> bool:

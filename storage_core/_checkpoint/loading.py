@@ -78,8 +78,10 @@ class Load:
             raise InvalidArgumentError("mmap=True maps the page cache, which direct=True avoids.")
         self._mmap, self._progress, self._direct = bool(mmap), progress, direct
         self._slices = selecting.as_mapping(slices, "slices")
-        self._into = selecting.as_mapping(into, "into")
-        self._names = selecting.as_names(into if names is None else names)
+        self._into = targets.flattened(selecting.as_mapping(into, "into"))
+        self._names = selecting.as_names(
+            self._into if names is None and into is not None else names
+        )
         self._done = self._total = 0
 
     def run(self, shards: Shards) -> dict[str, Tensor]:
@@ -155,7 +157,8 @@ class Load:
         return entries
 
     def _refine(self, name: str, entry: Entry, given: dict[str, StridedView]) -> Entry:
-        encoding, target = entry.encoding, given.get(name)
+        entry = targets.typed(entry, target := given.get(name))
+        encoding = entry.encoding
         if encoding is not None and encoding.problem is not None:
             raise FileFormatError(
                 f"{printable(entry.source.name)}: tensor {quoted(name)} {encoding.problem} "

@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import itertools
 import math
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -19,6 +20,8 @@ from storage_core.errors import InvalidArgumentError, StorageError
 
 # Looking for a near miss takes a tenth of a millisecond for each name.
 _MOST_CANDIDATES = 2000
+# What torch.compile, DDP, FSDP and activation checkpointing put in a name, at any depth.
+_WRAPPERS = re.compile(r"\.(?:(?:_orig_mod|module|_\w+_wrapped_module)\.)+")
 
 
 def as_names(names: Iterable[str] | None) -> list[str] | None:
@@ -42,9 +45,16 @@ def as_mapping(value: Any, what: str) -> Mapping[str, Any]:
 
 
 def no_such_tensor(shards: Shards, name: str) -> InvalidArgumentError:
-    candidates = list(itertools.islice(shards.names(), _MOST_CANDIDATES))
-    nearest = difflib.get_close_matches(name, candidates, n=1)
-    advice = f"Did you mean {quoted(nearest[0])}?" if nearest else "Checkpoint lists them all."
+    bare = _WRAPPERS.sub(".", f".{name}")
+    others = {_WRAPPERS.sub(".", f".{other}"): other for other in shards.names()}
+    related = [other for other in others if other.endswith(bare) or bare.endswith(other)]
+    if related:
+        nearest = others[min(related, key=lambda other: abs(len(other) - len(bare)))]
+        advice = f"It has {quoted(nearest)}, which differs by a prefix. Use the file's names."
+    else:
+        candidates = list(itertools.islice(shards.names(), _MOST_CANDIDATES))
+        close = difflib.get_close_matches(name, candidates, n=1)
+        advice = f"Did you mean {quoted(close[0])}?" if close else "Checkpoint lists them all."
     return InvalidArgumentError(f"{printable(shards.name)} has no tensor {quoted(name)}. {advice}")
 
 

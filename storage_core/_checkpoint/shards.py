@@ -53,7 +53,7 @@ class Shards:
         self._is_one_file = self._is_closed = False
         if name is None:
             with _blaming(self.folder.describe()):
-                choice = choosing.choose(self.folder.names(), variant)
+                self.folder, choice = choosing.find(self.folder, path, variant, options)
         elif variant is None or choosing.is_variant(name, variant):
             choice = choosing.Choice(name)
         else:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,6 +33,30 @@ class Place(NamedTuple):
     high: int
     shape: Axes
     strides: Axes
+
+
+def flattened(into: Mapping[str, Any]) -> dict[str, Any]:
+    """Replace each `_extra_state` of a state dict, which may be any object, by the arrays in it."""
+    flat: dict[str, Any] = {}
+    for name, target in into.items():
+        flat.update(_arrays(name, target) if name.endswith("_extra_state") else [(name, target)])
+    return flat
+
+
+def _arrays(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if hasattr(value, "__dlpack__"):
+        yield name, value
+    elif isinstance(value, Mapping | list | tuple):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _arrays(f"{name}.{key}", item)
+
+
+def typed(entry: Entry, target: StridedView | None) -> Entry:
+    """Give a tensor whose file does not name its dtype that of its target, if it may be that."""
+    if target is None or entry.encoding is None:
+        return entry
+    is_candidate = dtypes.name_of(target.dtype) in entry.encoding.candidates
+    return entry._replace(dtype=target.dtype, encoding=None) if is_candidate else entry
 
 
 def import_target(data: Any) -> StridedView:
@@ -84,17 +108,41 @@ def place_of(view: StridedView) -> Place:
 def last_writers(views: dict[str, StridedView]) -> dict[Place, str]:
     """Return the name that is loaded into each place. Of tied ones it is the last, as in torch."""
     writers = {place_of(view): name for name, view in views.items() if view.nbytes}
-    by_space: dict[Hashable, list[Place]] = {}
+    groups: list[list[Place]] = []  # The ranges in each are joined by overlaps.
+    latest: dict[Hashable, tuple[list[Place], int]] = {}
     for place in sorted(writers, key=lambda place: place.low):
-        earlier = [other for other in by_space.get(place.space, ()) if other.high > place.low]
-        for other in earlier:
-            if _share_a_byte(other, place):
-                raise InvalidArgumentError(
-                    f"The targets of {quoted(writers[other])} and {quoted(writers[place])} in "
-                    "`into` overlap in part, so one would spoil the other."
-                )
-        by_space[place.space] = [*earlier, place]
+        group, high = latest.get(place.space, ([], place.low))
+        if place.low >= high:
+            groups.append(group := [])
+        group.append(place)
+        latest[place.space] = group, max(high, place.high)
+    for pair in (pair for group in groups if len(group) > 1 for pair in _suspects(group)):
+        first, second = sorted(pair, key=lambda place: place.low)
+        if second.low < first.high and _share_a_byte(first, second):
+            raise InvalidArgumentError(
+                f"The targets of {quoted(writers[first])} and {quoted(writers[second])} in "
+                "`into` overlap in part, so one would spoil the other."
+            )
     return writers
+
+
+def _suspects(places: list[Place]) -> Iterator[tuple[Place, Place]]:
+    """Yield the pairs that may share a byte. Columns differ in address modulo a row."""
+
+    def width(place: Place, period: int) -> int:
+        reach = sum((n - 1) * (s % period) for n, s in zip(place.shape, place.strides, strict=True))
+        return min(reach + 1, period)
+
+    periods = {max(stride, 1) for stride in places[len(places) // 2].strides}
+    period = min(periods, key=lambda each: sum(width(place, each) for place in places) / each)
+    # Each is also listed one period earlier, in case it wraps around.
+    starts = [(p.low % period - back, p) for p in places for back in (0, period)]
+    open_until: list[tuple[int, Place]] = []
+    for start, place in sorted(starts, key=lambda each: each[0]):
+        open_until = [each for each in open_until if each[0] > start]
+        if start >= 0:
+            yield from ((other, place) for _, other in open_until)
+        open_until.append((start + width(place, period), place))
 
 
 def _share_a_byte(first: Place, second: Place) -> bool:

@@ -3,10 +3,15 @@
 `nox -s soak` tries many more changes to each file.
 """
 
+import argparse
+import collections
 import io
+import itertools
+import pickletools
 import random
 import warnings
 
+import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given
@@ -36,10 +41,36 @@ def samples(tmp_path_factory):
     for protocol in (2, 4):
         torch.save(state, path, pickle_protocol=protocol)
         files[f"rich torch {protocol}"] = path.read_bytes()
+    # A legacy file has no CRC, so the damage reaches the unpickler.
+    for protocol in (2, 5):
+        options = {"pickle_protocol": protocol, "_use_new_zipfile_serialization": False}
+        torch.save(objects(torch), path, **options)
+        files[f"objects {protocol}"] = path.read_bytes()
     return files
 
 
-NAMES = [*KINDS, "npy", "rich gguf", "rich torch 2", "rich torch 4"]
+class FromXla:
+    def __reduce__(self):
+        torch = need_module("torch")
+        rebuild = torch._utils._rebuild_device_tensor_from_numpy
+        return rebuild, (ARRAYS["a"], torch.bfloat16, "xla:0", False)
+
+
+def objects(torch):
+    tagged, loop = torch.ones(1), argparse.Namespace()
+    tagged.note, loop.loop = torch.ones(1), [loop, tagged]
+    with warnings.catch_warnings(action="ignore"):
+        quantized = torch.quantize_per_tensor(tagged, 1, 0, torch.qint8)
+    return {
+        "arrays": [ARRAYS["a"].T, np.ones((1, 2, 2), ">i2").swapaxes(1, 2), np.array([None])],
+        "odd": [quantized, tagged.to_sparse(), tagged.to("meta"), FromXla()],
+        "containers": [collections.deque([loop]), collections.defaultdict(int, {tagged: {(1, 2)}})],
+        "scalars": [np.str_("a"), ml_dtypes.bfloat16(1), bytearray(b"a")],
+        "module": torch.nn.PReLU(),
+    }
+
+
+NAMES = [*KINDS, "npy", "rich gguf", "rich torch 2", "rich torch 4", "objects 2", "objects 5"]
 
 
 def damaged(data, chance):
@@ -54,9 +85,13 @@ def damaged(data, chance):
 def loads(data):
     try:
         with warnings.catch_warnings(action="ignore"), sc.Checkpoint(io.BytesIO(data)) as file:
-            tensors = file.load()
+            held = {
+                name: info for name, info in file.items() if info.dtype or file.format != "torch"
+            }
+            tensors = file.load(names=held)
+            file.load("meta", names=held, nested=True)
             assert isinstance(file.metadata, dict)
-            assert [t.storage.nbytes for t in tensors.values()] == [i.nbytes for i in file.values()]
+            assert [t.storage.nbytes for t in tensors.values()] == [i.nbytes for i in held.values()]
     except sc.FileFormatError as error:
         message = str(error)
     else:
@@ -77,10 +112,30 @@ def test_any_damage_is_refused_or_harmless(samples, name, count):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_file_that_is_cut_anywhere_is_refused(samples, name):
-    padding = 32 if "gguf" in name else 0
+    padding, step = 32 if "gguf" in name else 0, 97 if "objects" in name else 7
     assert not any(
-        loads(samples[name][:size]) for size in range(0, len(samples[name]) - padding, 7)
+        loads(samples[name][:size]) for size in range(0, len(samples[name]) - padding, step)
     )
+
+
+@pytest.mark.parametrize("protocol", [2, 5])
+@pytest.mark.parametrize("count", [300, pytest.param(30_000, marks=pytest.mark.soak)])
+def test_any_value_in_the_wrong_place_is_refused_or_harmless(samples, protocol, count):
+    """Swap whole opcodes, which leaves more of a pickle readable than changing bytes does."""
+    chance, data = random.Random(count), samples[f"objects {protocol}"]
+    file = io.BytesIO(data)
+    *_, ends = ([at for _, _, at in pickletools.genops(file)] for _ in range(4))
+    steps = [data[start:end] for start, end in itertools.pairwise(ends)]
+    outcomes = set()
+    for _ in range(count):
+        changed = steps.copy()
+        for _ in range(chance.choice([1, 1, 3])):
+            # POP and then another step put a different value on top of the stack.
+            changed[chance.randrange(len(steps))] += chance.choice([b"", b"0"]) + chance.choice(
+                steps
+            )
+        outcomes.add(loads(data[: ends[0]] + b"".join(changed) + data[ends[-1] :]))
+    assert outcomes == {True, False}
 
 
 shapes = st.lists(st.integers(0, 4), min_size=1, max_size=4).map(tuple)

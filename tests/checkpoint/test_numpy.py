@@ -75,6 +75,20 @@ def test_a_dtype_that_numpy_saves_without_its_name_blocks_no_other_array(tmp_pat
         sc.load(path)
 
 
+@pytest.mark.parametrize("name", ["bfloat16", "float8_e4m3fn", "float8_e5m2"])
+def test_a_dtype_without_its_name_loads_into_that_dtype(tmp_path, name):
+    array = np.arange(6).reshape(2, 3).astype(getattr(ml_dtypes, name)).T
+    np.save(path := tmp_path / "x.npy", array)
+    sc.load(path, slices={"x": np.s_[1:]}, into={"x": (target := np.zeros((2, 2), array.dtype))})
+    assert np.array_equal(target, array[1:])
+    for wrong in (None, {"x": np.zeros((3, 2), "f2")}):
+        with pytest.raises(sc.FileFormatError, match=f"`into` of its own dtype.*{name}"):
+            sc.load(path, into=wrong)
+    path.write_bytes(path.read_bytes()[:-1])
+    with pytest.raises(sc.FileFormatError, match="truncated"):
+        sc.load(path, into={"x": array})
+
+
 def claiming(data, size, crc=None):
     """Compress `data` as a member whose size, and maybe CRC, are stated wrongly."""
     archive = bytearray(zipped({"w.npy": data}, zipfile.ZIP_DEFLATED))

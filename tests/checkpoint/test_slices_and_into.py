@@ -1,5 +1,8 @@
 """`slices` reads part of a tensor, and `into` puts it in memory that the caller has."""
 
+import contextlib
+import itertools
+import random
 import threading
 
 import numpy as np
@@ -9,7 +12,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import basic_indices
 
 import storage_core as sc
-from storage_core._checkpoint import chunks, workers
+from storage_core._checkpoint import chunks, targets, workers
 from tests.checkpoint.samples import MIB, leaks_nothing, noise
 from tests.checkpoint.writers import KINDS, bytes_read, write
 from tests.support.parts import need_module
@@ -164,6 +167,49 @@ WRONG = {
         "overlap",
     ),
 }
+
+
+def test_many_columns_are_not_compared_in_pairs(tmp_path, monkeypatch):
+    values, fused = np.arange(1800.0).reshape(3, 600), np.zeros((3, 600))
+    sc.save(path := tmp_path / "columns.safetensors", {f"{n}": values[:, n] for n in range(600)})
+    monkeypatch.setattr(np, "shares_memory", lambda *_: pytest.fail("a pair was compared"))
+    sc.load(path, into={f"{n}": fused[:, n] for n in range(600)})
+    assert np.array_equal(fused, values)
+
+
+def test_overlap_is_found_exactly_where_numpy_finds_it():
+    chance, memory, outcomes = random.Random(0), np.zeros(130, "f4"), set()
+
+    def some_view():
+        rows = memory[chance.randrange(10) :][:120].reshape(chance.choice([(10, 12), (12, 10)]))
+        top, left = chance.randrange(9), chance.randrange(10)
+        return rows[top :: chance.randint(1, 3), left :: chance.randint(1, 2)][:4, :2]
+
+    for _ in range(400):
+        views = {f"{n}": some_view() for n in range(3)}
+        imported = {name: targets.import_target(view) for name, view in views.items()}
+        if len(set(map(targets.place_of, imported.values()))) < 3:
+            continue
+        overlap = any(np.shares_memory(*two) for two in itertools.combinations(views.values(), 2))
+        outcomes.add(overlap)
+        with pytest.raises(sc.InvalidArgumentError) if overlap else contextlib.nullcontext():
+            targets.last_writers(imported)
+    assert outcomes == {True, False}
+
+
+@pytest.mark.parametrize(
+    ("stored", "asked"),
+    [
+        ("_orig_mod.w", "w"),
+        ("state_dict.module.w", "w"),
+        ("w", "module.w"),
+        ("layers.0._orig_mod.w", "layers.0.w"),
+    ],
+)
+def test_a_name_that_differs_by_a_prefix_is_shown(path, stored, asked):
+    sc.save(path, {"layers.0.v": W, "ww": W, stored: W})
+    with pytest.raises(sc.InvalidArgumentError, match=f"It has '{stored}'"):
+        sc.load(path, names=[asked])
 
 
 def test_targets_that_interleave_are_not_taken_for_overlapping(tmp_path):

@@ -1,6 +1,7 @@
 """What `torch.save` wrote loads with torch's own values, and nothing in a file is run."""
 
 import collections
+import io
 import os
 import pickle
 import pickletools
@@ -182,6 +183,24 @@ def test_a_whole_model_lists_its_state_dict(save):
     assert_same(sc.load(save(model)), model.state_dict())
 
 
+def test_extra_state_in_a_state_dict_stops_no_tensor(save):
+    class Scaled(torch.nn.Linear):
+        def get_extra_state(self):
+            return {"version": 2, "log": io.BytesIO(), "scales": [self.scale]}
+
+    old, new = Scaled(2, 2), Scaled(2, 2)
+    old.scale, new.scale = torch.ones(1), torch.zeros(1)
+    sc.load(save(old.state_dict()), into=new.state_dict())
+    assert (new.weight.tolist(), new.scale.item()) == (old.weight.tolist(), 1)
+
+
+@pytest.mark.parametrize("prefix", [b"\3\0\0\0abc", b"my header\n"])
+def test_bytes_before_an_archive_are_named_as_the_cause(save, path, prefix):
+    path.write_bytes(prefix + save({"w": torch.ones(1)}).read_bytes())
+    with pytest.raises(sc.FileFormatError, match="torch archive with other bytes before it"):
+        sc.load(path)
+
+
 def view(offset, shape, strides):
     """Return the opcodes of a view of storage `s`, which has four floats."""
 
@@ -219,6 +238,14 @@ BAD = {
     "bytes as a storage": (torch_archive(b"C\5abcdeQ."), "bytes in place of a list"),
     "bytes as a size": (torch_archive(b"ctorch\nSize\nC\1a\x85R."), "bytes in place of a list"),
     "bytes as a set": (torch_archive(b"cbuiltins\nset\nC\1a\x85R."), "bytes in place of a list"),
+    "flax": (
+        b"\x81\xa6params\x81\xa4bias\xc7\x12\1\x93\x91\1\xa7float32\xc4\4abcd",
+        "msgpack.*flax",
+    ),
+    "short array": (
+        torch_archive(pickle.dumps(np.ones(1), 3)[2:].replace(b"K\1\x85", b"K\2\x85")),
+        "NumPy array",
+    ),
     "script": (zipped({"m/data.pkl": b"", "m/constants.pkl": b""}), "TorchScript"),
 }
 

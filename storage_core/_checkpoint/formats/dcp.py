@@ -29,7 +29,7 @@ from storage_core._checkpoint.formats.entries import (
     checked_shape,
 )
 from storage_core._checkpoint.formats.pieces import Block
-from storage_core._checkpoint.formats.torch_values import FOREIGN_DTYPES, GLOBALS
+from storage_core._checkpoint.formats.torch_values import GLOBALS, itemsize_of
 from storage_core._checkpoint.formats.unpickling import Global, Opaque
 from storage_core._checkpoint.sources.base import Source
 from storage_core._checkpoint.sources.cursor import truncated
@@ -131,9 +131,7 @@ def _tensor(index: Source, opener: Opener, items: dict[Any, _Item], name: str, a
         blocks = [Block(*map(checked_shape, each)) for each in found]
     if kind not in dtypes.NAMES:
         encoding = Encoding(kind, problem=f"has the unsupported dtype {quoted(kind)}.")
-        return Entry(
-            index, 0, math.prod(shape) * FOREIGN_DTYPES.get(kind, 0), None, shape, encoding
-        )
+        return Entry(index, 0, math.prod(shape) * itemsize_of(kind), None, shape, encoding)
     dtype, blocks = dtypes.resolve(kind), [block for block in blocks if all(block.shape)]
 
     def open_block(block: Block) -> Entry:

@@ -33,6 +33,7 @@ class Encoding(NamedTuple):
     Attributes:
         decoder: Returns the function that decodes it, or raises if that cannot be had.
         problem: Why such a tensor cannot be loaded at all. It never blocks the others.
+        candidates: The dtypes that it may be, if the file does not say. A target settles which.
     """
 
     name: str
@@ -40,6 +41,7 @@ class Encoding(NamedTuple):
     nbytes: int = 1
     decoder: Callable[[], Decoder] | None = None
     problem: str | None = None
+    candidates: tuple[str, ...] = ()
 
 
 FP4 = Encoding("F4", 2, 1)

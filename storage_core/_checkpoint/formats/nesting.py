@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from storage_core._checkpoint.formats.entries import Leaf, Repeated
 from storage_core._checkpoint.formats.unpickling import Opaque
+from storage_core.errors import FileFormatError
 
 
 def nest(tree: Callable[[], Any] | None, tensors: dict[str, Any]) -> Any:
@@ -20,10 +22,13 @@ def filled(tree: Any, tensors: Mapping[str, Any]) -> Any:
     A tensor with no Leaf goes into the deepest dict that its name leads to.
     """
     filling = _Filling(tensors)
-    root = filling.copy(tree)
-    while filling.unfinished:  # Objects may form a chain of any length.
-        original, copy = filling.unfinished.pop()
-        copy.args, copy.state = filling.copy(original.args), filling.copy(original.state)
+    try:
+        root = filling.copy(tree)
+        while filling.unfinished:  # Objects may form a chain of any length.
+            original, copy = filling.unfinished.popleft()
+            copy.args, copy.state = filling.copy(original.args), filling.copy(original.state)
+    except RecursionError:
+        raise FileFormatError("The checkpoint's values are nested too deeply to copy.") from None
     if homeless := [name for name in tensors if name not in filling.placed]:
         if type(root) is not dict:
             root = {tree.name if type(tree) is Leaf else "": root}
@@ -41,7 +46,7 @@ class _Filling:
         self._tensors = tensors
         self._copies: dict[int, Any] = {}
         self.placed: set[str] = set()
-        self.unfinished: list[tuple[Opaque, Opaque]] = []
+        self.unfinished: deque[tuple[Opaque, Opaque]] = deque()
 
     def copy(self, value: Any) -> Any:
         kind, copies = type(value), self._copies

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import io
 import math
-from typing import Any
+import re
+from typing import Any, NamedTuple
 
 from numpy.lib import format as numpy_format
 
@@ -29,12 +30,19 @@ MAGIC = b"\x93NUMPY"
 _MOST_HEADER_BYTES = 10_000  # NumPy's own limit.
 _USUAL_HEADER_BYTES = 128
 _SUFFIX = ".npy"
+# What NumPy saves with a size in place of a name, by the code that it writes.
+_NAMELESS = {
+    b"V2": ("bfloat16",),
+    b"V1": tuple(name for name in dtypes.NAMES if name.startswith("float8")),
+    b"f1": ("float8_e5m2",),
+}
+_CODE = re.compile(rb"\{'descr': '[<|](\w+)'")
 
 
 def parse(source: Source) -> Header:
     with about_tensor(source.stem):
         entry = _entry(source)
-        if entry.encoding is not None:
+        if entry.encoding is not None and not entry.encoding.candidates:
             raise FileFormatError(entry.encoding.problem)
     return Header("numpy", {source.stem: entry})
 
@@ -64,14 +72,18 @@ def parse_archive(archive: zips.Archive) -> Header:
 
 
 def _entry(source: Source) -> Entry:
-    shape, is_fortran, stored, start = _read_header(source)
+    shape, is_fortran, stored, start, candidates = _read_header(source)
     shape, available = checked_shape(shape), source.size - start
+    dtype = encoding = None
     try:
         dtype = dtypes.resolve(stored if stored.isnative else stored.newbyteorder())
     except UnsupportedDTypeError:
-        unknown = Encoding(str(stored), problem=_problem(stored))
-        return Entry(source, start, available, None, shape, unknown)
-    nbytes = math.prod(shape) * dtype.itemsize
+        encoding = Encoding(
+            str(stored), problem=_problem(stored, candidates), candidates=candidates
+        )
+        if not candidates:
+            return Entry(source, start, available, None, shape, encoding)
+    nbytes = math.prod(shape) * stored.itemsize
     if nbytes > available:
         raise FileFormatError(f"ends out of range: {truncated(source.size, start + nbytes)}")
     if nbytes < available:
@@ -81,11 +93,20 @@ def _entry(source: Source) -> Entry:
         )
     strides = layout.c_strides(shape[::-1])[::-1] if is_fortran else None
     fixes = () if stored.isnative else (swap_bytes,)
-    return Entry(source, start, nbytes, dtype, shape, None, strides, fixes)
+    return Entry(source, start, nbytes, dtype, shape, encoding, strides, fixes)
 
 
-def _read_header(source: Source) -> tuple[Any, bool, Any, int]:
-    """Return the shape, whether the order is Fortran's, the dtype, and where the data begins."""
+class _Array(NamedTuple):
+    """What a header says. The data begins at byte `start`."""
+
+    shape: Any
+    is_fortran: bool
+    dtype: Any
+    start: int
+    candidates: tuple[str, ...]
+
+
+def _read_header(source: Source) -> _Array:
     data = source.read(0, _USUAL_HEADER_BYTES)
     version = data[6:8]
     if not data.startswith(MAGIC) or version not in (b"\1\0", b"\2\0", b"\3\0"):
@@ -107,13 +128,18 @@ def _read_header(source: Source) -> tuple[Any, bool, Any, int]:
         shape, is_fortran, dtype = read(header)
     except Exception as error:  # From Python's own parser, which has many ways to fail.
         raise FileFormatError(f"has a damaged header: {printable(error)[:200]}.") from None
-    return shape, is_fortran, dtype, start
+    code = _CODE.match(text, prefix - 8)
+    candidates = _NAMELESS.get(code[1], ()) if code else ()
+    fitting = tuple(name for name in candidates if dtypes.resolve(name).itemsize == dtype.itemsize)
+    return _Array(shape, is_fortran, dtype, start, fitting)
 
 
-def _problem(dtype: Any) -> str:
+def _problem(dtype: Any, candidates: tuple[str, ...]) -> str:
     if dtype.hasobject:
         return "is an object array. Object arrays are pickles, which can run code, and are refused."
-    advice = " NumPy saves bfloat16 and float8 so, without their names." * (
-        dtype.kind == "V" and not dtype.names
-    )
-    return f"has the unsupported dtype {quoted(str(dtype))}.{advice}"
+    if candidates:
+        return (
+            "has only a size for a dtype: NumPy saves bfloat16 and float8 without their names. "
+            f"To load it, give it a target in `into` of its own dtype: {' or '.join(candidates)}."
+        )
+    return f"has the unsupported dtype {quoted(str(dtype))}."

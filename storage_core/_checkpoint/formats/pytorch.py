@@ -26,7 +26,6 @@ from storage_core._checkpoint.formats.entries import (
     swap_bytes,
 )
 from storage_core._checkpoint.formats.torch_values import (
-    FOREIGN_DTYPES,
     GLOBALS,
     StoredStorage,
     StoredTensor,
@@ -165,6 +164,7 @@ def _header(
                 swaps = (swap_bytes,) if tensor.is_big_endian else ()
                 entries[name] = _entry(tensor, source, 0, source.size, swaps)
     stored = sum(storages.sizes.values()) + sum(source.size for source in inline.values())
+    stored = max(stored, file.size)  # Equal arrays were stored apart, and are now one.
     claimed = sum(entry.nbytes for entry in entries.values() if entry.encoding is None)
     if claimed > _MOST_REPEATS * stored + _FREE_BYTES:
         raise FileFormatError(
@@ -192,7 +192,7 @@ def _entry(
     if not are_sizes([offset], 1):
         raise FileFormatError("has an offset that is not a count.")
     dtype, encoding, itemsize = None, None, itemsize_of(tensor.dtype)
-    if tensor.dtype in FOREIGN_DTYPES:
+    if tensor.dtype not in dtypes.NAMES:
         encoding = Encoding(tensor.dtype, problem=f"has the unsupported dtype {tensor.dtype}.")
     else:
         dtype = dtypes.resolve(tensor.dtype)

@@ -28,6 +28,13 @@ _SIGNS = {
     rb"\x1f\x8b\x08|\x28\xb5\x2f\xfd|BZh[1-9]1|\xfd7zXZ|7z\xbc\xaf": (
         "this is a compressed file. Unpack it first."
     ),
+    rb"(?s)(?:[\x81-\x8f]|\xde..)(?:[\xa1-\xbf]|\xd9.)[\w/.-]+[\x80-\x8f\xc7-\xc9\xde]": (
+        f"this looks like a msgpack file, as flax writes. {_FORMATS}"
+    ),
+    rb"(?s).+(PK\x03\x04.{26}[^/]*/data\.pkl|\x80[\x02-\x05]\x8a\nl\xfc\x9cF)": (
+        "this is a torch archive with other bytes before it, as after a write to the open file "
+        "before torch.save. Remove that prefix, or save it to a file of its own."
+    ),
 }
 
 

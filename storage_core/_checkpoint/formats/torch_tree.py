@@ -87,12 +87,16 @@ class Walk:
             return None
         if id(value) not in self._described:
             try:
-                self._described[id(value)] = tensor = as_tensor(value)
+                self._described[id(value)] = as_tensor(value, self._to_bytes)
+            except FileFormatError:
+                raise
             except ValueError as error:
                 raise FileFormatError(f"the pickle is damaged: {error}.") from None
-            if tensor and isinstance(tensor.storage, bytes):
-                self._count(len(tensor.storage) // 256)
         return self._described[id(value)]
+
+    def _to_bytes(self, text: str) -> bytes:
+        self._count(len(text) // 32)  # Many arrays could name one text, to have it copied.
+        return text.encode("utf-8", "surrogateescape")
 
     def _add(self, name: str, value: Any, tensor: StoredTensor) -> Leaf:
         if self.tensors.setdefault(name, tensor) is not tensor:

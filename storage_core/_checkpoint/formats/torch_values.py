@@ -15,15 +15,8 @@ from storage_core._base import dtypes, layout
 from storage_core._checkpoint.formats.entries import are_sizes
 from storage_core._checkpoint.formats.unpickling import Global, Opaque, StatefulDict, as_key
 
-# Dtypes of torch that we cannot hold, and their sizes. Such a tensor never blocks the others.
-FOREIGN_DTYPES = {
-    "complex32": 4,
-    "qint32": 4,
-    "bits16": 2,
-    **dict.fromkeys(("float4_e2m1fn_x2", "bits8", "bits1x8", "bits2x4", "bits4x2"), 1),
-    **dict.fromkeys(("qint8", "quint8", "quint4x2", "quint2x4"), 1),
-    **{f"{kind}{bits}": 1 for kind in ("int", "uint") for bits in range(1, 8)},
-}
+# The dtypes of torch that we cannot hold take one byte, but for these.
+_FOREIGN_SIZES = {"complex32": 4, "qint32": 4, "bits16": 2}
 _STORAGE_DTYPES = {
     "Bool": "bool",
     "Byte": "uint8",
@@ -44,7 +37,8 @@ _STORAGE_CLASSES = {
     for module in ("torch", "torch.cuda")
     for kind, dtype in _STORAGE_DTYPES.items()
 } | {"torch.storage.UntypedStorage": "uint8", "torch.UntypedStorage": "uint8"}
-_DTYPES = {f"torch.{name}": name for name in (*dtypes.NAMES, *FOREIGN_DTYPES)}
+_FOREIGN = ("qint8", "quint8", "quint4x2", "quint2x4", "float4_e2m1fn_x2", *_FOREIGN_SIZES)
+_DTYPES = [f"torch.{name}" for name in (*dtypes.NAMES, *_FOREIGN)]
 _NUMPY_CODE = re.compile(r"b1|[iu][1248]|f[248]|f16|c8|c16|c32|[SU]\d{1,8}")
 _ARRAYS = {
     f"numpy.{core}.{function}"
@@ -54,7 +48,14 @@ _ARRAYS = {
 
 
 def itemsize_of(dtype: str) -> int:
-    return FOREIGN_DTYPES.get(dtype) or dtypes.resolve(dtype).itemsize
+    return dtypes.resolve(dtype).itemsize if dtype in dtypes.NAMES else _FOREIGN_SIZES.get(dtype, 1)
+
+
+def _dtype(value: Any) -> str:
+    """Any name will do, so that a dtype of some later torch blocks no other tensor."""
+    if not re.fullmatch(r"torch\.[a-z0-9_]{1,40}", value.name):
+        raise ValueError("a tensor has no dtype")
+    return str.removeprefix(value.name, "torch.")
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -116,7 +117,7 @@ def _tensor(storage: Any, offset: Any, shape: Any, strides: Any, *rest: Any) -> 
 
 
 def _tensor_with_dtype(*arguments: Any) -> StoredTensor:
-    tensor, dtype = _tensor(*arguments[:4]), _DTYPES[arguments[6].name]
+    tensor, dtype = _tensor(*arguments[:4]), _dtype(arguments[6])
     geometry = tensor.offset, tensor.shape, tensor.strides
     return StoredTensor(tensor.storage, dtype, *geometry, *arguments[7:8])
 
@@ -130,7 +131,7 @@ def _quantized(storage: Any, _offset: Any, shape: Any, *_: Any) -> StoredTensor:
 
 
 def _meta(dtype: Any, shape: Any, *_: Any) -> StoredTensor:
-    return _unreadable("meta", _DTYPES[dtype.name], shape)
+    return _unreadable("meta", _dtype(dtype), shape)
 
 
 def _sparse(sparse_layout: Any, parts: Any) -> StoredTensor:
@@ -142,7 +143,7 @@ def _sparse(sparse_layout: Any, parts: Any) -> StoredTensor:
 
 def _from_device(data: Any, dtype: Any, *_: Any) -> StoredTensor:
     """XLA and its like save a tensor as one on the cpu, or else as a NumPy array."""
-    tensor, wanted = as_tensor(data), _DTYPES[dtype.name]
+    tensor, wanted = as_tensor(data), _dtype(dtype)
     if tensor is None:
         raise ValueError("a tensor has no storage")
     if tensor.dtype == wanted:
@@ -155,7 +156,9 @@ def _from_device(data: Any, dtype: Any, *_: Any) -> StoredTensor:
     return dataclasses.replace(tensor, dtype=wanted, offset=offset, strides=strides)
 
 
-def _parameter(tensor: Any, _requires_grad: Any, _hooks: Any, state: Any = None) -> Any:
+def _parameter(
+    tensor: Any, _requires_grad: Any = None, _hooks: Any = None, state: Any = None
+) -> Any:
     if state is None or type(tensor) is not StoredTensor:
         return tensor
     return dataclasses.replace(tensor, attributes=state)
@@ -205,8 +208,11 @@ def _numpy_dtype(value: Any) -> Any:
     return np.dtype(code).newbyteorder(">" if type(state) is tuple and ">" in state[1:2] else "<")
 
 
-def as_tensor(value: Any) -> StoredTensor | None:
-    """Describe a tensor, a bare storage, or a NumPy array of a dtype that we have."""
+def as_tensor(value: Any, to_bytes: Callable[[str], bytes] | None = None) -> StoredTensor | None:
+    """Describe a tensor, a bare storage, or a NumPy array of a dtype that we have.
+
+    An array from Python 2 has its bytes as text, and needs `to_bytes`.
+    """
     order: Any
     match value:
         case StoredTensor():
@@ -222,8 +228,8 @@ def as_tensor(value: Any) -> StoredTensor | None:
     dtype = _numpy_dtype(code)
     if dtype is None or dtype.name not in dtypes.NAMES or not are_sizes(shape, layout.MAX_AXES):
         return None
-    if type(data) is str:  # From Python 2.
-        data = data.encode("utf-8", "surrogateescape")
+    if type(data) is str and to_bytes:
+        data = to_bytes(data)
     if type(data) not in (bytes, bytearray) or len(data) != math.prod(shape) * dtype.itemsize:
         raise ValueError("a NumPy array does not have the bytes that its shape needs")
     axes = list(range(len(shape)))
@@ -267,6 +273,7 @@ _TENSORS: dict[str, Callable[..., StoredTensor]] = {
 }
 _CALLS: dict[str, Callable[..., object]] = {
     **_TENSORS,
+    "torch.nn.parameter.Parameter": _parameter,
     "torch._utils._rebuild_parameter": _parameter,
     "torch._utils._rebuild_parameter_with_state": _parameter,
     "torch._tensor._rebuild_from_type": _subclass,
@@ -288,5 +295,5 @@ _CALLS: dict[str, Callable[..., object]] = {
     "numpy.core.multiarray.scalar": _numpy_scalar,
     "numpy._core.multiarray.scalar": _numpy_scalar,
 }
-_NAMES = (*_STORAGE_CLASSES, *_DTYPES, "torch.Tensor", "torch.nn.parameter.Parameter")
+_NAMES = (*_STORAGE_CLASSES, *_DTYPES, "torch.Tensor")
 GLOBALS = {name: Global(name, _CALLS.get(name)) for name in (*_CALLS, *_NAMES)}

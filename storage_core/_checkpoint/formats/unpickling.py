@@ -16,7 +16,7 @@ from storage_core.errors import FileFormatError
 
 # A tensor takes about 35 steps. A larger file may take one for every two of its bytes.
 MOST_STEPS, _MOST_STEPS_EVER = 2**22, 2**26
-_TALLEST_STACK = 2**17
+_TALLEST_STACK = 2**17  # Or, in a larger file, one for every 32 steps.
 _LONGEST_KEY = 16
 _LONG_STRING = 256
 _MOST_INTEGER_BITS = 2048  # Python refuses to print one that is much longer.
@@ -122,6 +122,7 @@ class _Machine:
         stack, marks = self.stack, self.marks
         memo: dict[int, Any] = {}
         argument: Any
+        tallest = max(_TALLEST_STACK, self.most_steps // 32)
         for opcode, argument, _ in pickletools.genops(file):
             name = opcode.name
             self.steps += 1
@@ -142,10 +143,10 @@ class _Machine:
                 stack.append(tuple([stack.pop() for _ in range(_SHORT_TUPLES[name])][::-1]))
             else:
                 self._step(name, argument)
-            if self.steps > self.most_steps or len(stack) + len(marks) > _TALLEST_STACK:
+            if self.steps > self.most_steps or len(stack) + len(marks) > tallest:
                 raise FileFormatError(
                     f"the pickle is too large: the limits are {self.most_steps} steps, and "
-                    f"{_TALLEST_STACK} values in one tuple."
+                    f"{tallest} values in one tuple."
                 )
         return stack.pop()
 
