@@ -68,8 +68,7 @@ def _unpacked(pairs: NDArray, outer_axes: int) -> NDArray:
     exponent, fraction = codes >> 1 & 3, (codes & 1) * np.float32(0.5)
     size = np.where(exponent == 0, fraction, (1 + fraction) * (1 << exponent) / 2)
     shape = (*codes.shape[:outer_axes], math.prod(codes.shape[outer_axes:]))
-    values: NDArray = np.where(codes & 8, -size, size).reshape(shape)
-    return values
+    return np.where(codes & 8, -size, size).reshape(shape)
 
 
 def _factors(scale: Scale, grids: Mapping[str, Tensor], key: tuple[slice, ...]) -> NDArray:
@@ -77,7 +76,7 @@ def _factors(scale: Scale, grids: Mapping[str, Tensor], key: tuple[slice, ...]) 
     grid = grids[scale.name].numpy()
     grid = grid.reshape((*grid.shape, *[1] * len(key))[: len(key)])
     cells = [np.arange(s.start, s.stop) // size for s, size in zip(key, scale.block, strict=True)]
-    factors = grid[np.ix_(*cells)]
+    factors: NDArray = grid[np.ix_(*cells)]
     if factors.dtype == np.uint8:
         factors = np.where(factors == 255, np.nan, 2.0 ** (factors.astype(np.float64) - 127))
     factors = factors.astype(np.float32)
