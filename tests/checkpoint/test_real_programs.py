@@ -1,12 +1,8 @@
 """Checkpoints in a real S3 server, and from llama.cpp. `nox -s checkpoints` installs both."""
 
-import json
 import os
 import shutil
-import socket
 import subprocess
-import time
-from contextlib import ExitStack
 
 import numpy as np
 import pytest
@@ -14,74 +10,23 @@ import pytest
 import storage_core as sc
 from tests.checkpoint.models import write_smollm_gguf
 from tests.checkpoint.samples import MIB, contents, noise, write_shards
+from tests.checkpoint.seaweedfs import serving_s3
 from tests.checkpoint.writers import KINDS, write
 from tests.support.parts import missing, need_module
 
 pytestmark = pytest.mark.programs
 
 ARRAYS = {"w": noise((5 * MIB // 256, 256), "float32"), "n": noise((3,), "int64")}
-KEY, SECRET = "test-key", "test-secret"
-PORTS = [
-    f"-{part}.port{api}" for part in ("master", "volume", "filer", "s3") for api in ("", ".grpc")
-]
 
 
 def program(name):
     return shutil.which(name, path=os.environ.get("PROGRAMS")) or missing(f"{name} is missing")
 
 
-def free_ports(count):
-    with ExitStack() as stack:
-        held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [each.getsockname()[1] for each in held]
-
-
 @pytest.fixture(scope="module")
 def s3(tmp_path_factory):
-    """Start SeaweedFS with one bucket, and give its file system and the options that reach it."""
-    s3fs, folder = need_module("s3fs"), tmp_path_factory.mktemp("seaweedfs")
-    credentials = [{"accessKey": KEY, "secretKey": SECRET}]
-    identity = {"name": "test", "credentials": credentials, "actions": ["Admin"]}
-    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
-    ports = dict(zip(PORTS, free_ports(len(PORTS)), strict=True))
-    command = [
-        *(
-            program("weed"),
-            "server",
-            "-s3",
-            "-s3.config=s3.json",
-            "-s3.port.iceberg=0",
-            f"-dir={folder}",
-        ),
-        # Without these it would listen on the outer address, and report to its makers.
-        *("-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false"),
-        *("-s3.ip.bind=127.0.0.1", "-master.volumeSizeLimitMB=256"),
-        *(f"{flag}={port}" for flag, port in ports.items()),
-    ]
-    options = {
-        "key": KEY,
-        "secret": SECRET,
-        "endpoint_url": f"http://127.0.0.1:{ports['-s3.port']}",
-    }
-    with pytest.MonkeyPatch.context() as patch, open(folder / "log", "w") as log:
-        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-        server = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
-        try:
-            deadline = time.monotonic() + 90
-            while True:
-                try:
-                    socket.create_connection(("127.0.0.1", ports["-s3.port"])).close()
-                    break
-                except ConnectionRefusedError:
-                    assert server.poll() is None, (folder / "log").read_text()
-                    assert time.monotonic() < deadline, "SeaweedFS did not start"
-                    time.sleep(0.2)
-            system = s3fs.S3FileSystem(**options, skip_instance_cache=True)
-            system.mkdir("models")
-            yield system, options
-        finally:
-            server.kill()
-            server.wait()
+    with serving_s3(program("weed"), tmp_path_factory.mktemp("seaweedfs")) as started:
+        yield started
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -92,6 +37,14 @@ def test_every_format_loads_from_s3_whole_and_in_part(s3, tmp_path, kind):
         assert contents(file.load()) == contents(ARRAYS)
         rows = file.load(slices={"w": np.s_[9000:9100]})["w"]
     assert rows.tobytes() == ARRAYS["w"][9000:9100].tobytes()
+
+
+@pytest.mark.parametrize("key", ["plain", "a b+c%2F=é'&#.safetensors"])
+def test_s3_takes_our_signed_urls(s3, tmp_path, monkeypatch, key):
+    system, options = s3
+    system.pipe(f"models/{key}", write("safetensors", tmp_path / "file", ARRAYS).read_bytes())
+    monkeypatch.delattr("storage_core._checkpoint.sources.remote.RemoteFile")
+    assert contents(sc.load(f"s3://models/{key}", storage_options=options)) == contents(ARRAYS)
 
 
 def test_a_folder_of_shards_loads_from_s3(s3, tmp_path):
