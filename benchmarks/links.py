@@ -52,6 +52,9 @@ def from_disk(report, path):
     peers = {
         "numpy": evicted(lambda: safetensors.numpy.load_file(path)),
         "torch by pread": evicted(lambda: safetensors.torch.load_file(path, backend="pread")),
+        "torch and clone": evicted(
+            lambda: [t.clone() for t in safetensors.torch.load_file(path).values()]
+        ),
     }
     ours = evicted(lambda: sc.load(path, direct=True))
     cold = Job(ours.call, setup=lambda: (evict(path), sc.empty_cache()))

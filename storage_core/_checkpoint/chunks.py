@@ -73,7 +73,7 @@ class Chunk:
     nbytes: int = 0
 
 
-def plan(jobs: list[Job], *, joins: bool, is_new: bool) -> list[list[Chunk]]:
+def plan(jobs: list[Job], *, joins: bool, is_new: bool, is_serial: bool) -> list[list[Chunk]]:
     """Return lists of chunks. Threads may share the lists, but each is to be read in order."""
     by_source: dict[Source, list[Job]] = {}
     for source, run in itertools.groupby(jobs, lambda job: job[0].source):
@@ -84,7 +84,7 @@ def plan(jobs: list[Job], *, joins: bool, is_new: bool) -> list[list[Chunk]]:
         most, most_room = CHUNK_BYTES, whole_room
         if source.is_remote:
             source.prepare(nbytes := sum([_reach(entry) for entry, _ in its_jobs]))
-            if source.is_remote and joins:  # Each connection gets a chunk, and a buffer for it.
+            if source.is_remote and not is_serial:  # Each connection gets a chunk and a buffer.
                 most = min(most, max(aligned(nbytes // source.threads), source.request_bytes))
                 most_room = chunk_bytes_among(source.threads)
         parts = _parts(its_jobs, is_new, most, most_room)

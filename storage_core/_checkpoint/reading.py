@@ -16,7 +16,7 @@ from storage_core._checkpoint import chunks, decoding, scale_pages, workers
 from storage_core._checkpoint.chunks import Chunk, Job, Part
 from storage_core._checkpoint.formats import pieces
 from storage_core._checkpoint.formats.entries import Entry, stored_shape
-from storage_core._checkpoint.sources import direct
+from storage_core._checkpoint.sources import direct, wide
 from storage_core._checkpoint.sources.base import Source
 from storage_core._copy import staging, streaming, transfers
 from storage_core._copy.conversion import convert_beyond_link
@@ -59,7 +59,8 @@ def read_all(jobs: list[Job], report: Callable[[int], None], *, is_new: bool = F
             (transposed if is_whole else planned).append(job)
 
     def work(task: list[Chunk]) -> Iterator[int]:
-        with task[0].source.reader() as source:
+        with task[0].source.reader() as reader:
+            source = wide.widened(reader) if threads == 1 and reader.is_remote else reader
             for chunk in task:
                 # The guards come before the staging buffer, which a holder of them may wait for.
                 access = Access(reads=(), writes=tuple([part.target for part in chunk.parts]))
@@ -68,8 +69,9 @@ def read_all(jobs: list[Job], report: Callable[[int], None], *, is_new: bool = F
 
     if is_scaled:
         planned = scale_pages.share_scales(planned)
-    tasks = chunks.plan(planned, joins=not is_tight, is_new=is_new)
-    threads = 1 if is_guarded or is_tight or len(tasks) < 2 else _threads(tasks)
+    is_serial = is_guarded or is_tight
+    tasks = chunks.plan(planned, joins=not is_tight, is_new=is_new, is_serial=is_serial)
+    threads = 1 if is_serial or len(tasks) < 2 else _threads(tasks)
     workers.share(tasks, work, report, threads)
     for job in transposed:
         _read_whole(job, report)
@@ -99,6 +101,8 @@ def _threads(tasks: list[list[Chunk]]) -> int:
     if source.is_remote or direct.choice.get():  # They wait for a server or a disk, not for a core.
         threads = min(workers.thread_limit(source.threads), source.threads)
         room = max([chunk.room for chunk in firsts])
+        if room and not source.is_remote:  # The other half is for the buffers of direct reads.
+            room = staging.chunk_bytes()
         return min(threads, staging.buffers_with_room(room)) if room else threads
     # Tiny tensors are mostly work for the interpreter, at which threads only hinder each other.
     nbytes = sum([c.nbytes - _BYTES_PER_PART * len(c.parts) for task in tasks for c in task])

@@ -68,6 +68,16 @@ def test_32_requests_are_under_way_at_once(server, store, dtype):
     assert loaded.tobytes() == sc.load(server.file, dtype=dtype)["w"].tobytes()
 
 
+def test_a_target_that_only_this_thread_may_write_gets_several_requests(server):
+    weights = np.tile(ARRAYS["w"], (4, 1))
+    sc.save(server.file, {"w": weights})
+    all_here, target = threading.Barrier(8), sc.empty(weights.size, "float32")
+    server.answer = lambda request: is_long(request) and all_here.wait(10) is None
+    with target.writing():
+        sc.load(f"{server.url}/bucket/model", into={"w": target})
+    assert target.tobytes() == weights.tobytes()
+
+
 def test_a_wide_load_keeps_under_a_small_limit(server, device):
     sc.set_limit("cpu", sc.memory_stats("cpu").allocated_bytes + 5 * MIB // 4)
     try:
