@@ -13,6 +13,7 @@ from storage_core._checkpoint.chunks import Job
 from storage_core._checkpoint.formats.entries import Entry, sources_of
 from storage_core._checkpoint.reading import read_all
 from storage_core._checkpoint.selecting import sliced
+from storage_core._checkpoint.sources import direct
 from storage_core._copy import staging, transfers
 from storage_core._copy.operations import copy
 from storage_core._memory.allocation import Allocation
@@ -27,6 +28,7 @@ class Stored:
     entry: Entry
     dtype: DType
     files: object
+    is_direct: bool
 
     host_copy = None
     is_slow = True
@@ -35,7 +37,8 @@ class Stored:
         began, is_new = perf_counter(), not target.guards
         if not is_new:  # It is the caller's own memory, which other values should not reach.
             self._require_unchanged()
-        self._read(flat_view(target, start, nbytes, BYTE, False), offset, is_new)
+        with direct.chosen(self.is_direct, nbytes):
+            self._read(flat_view(target, start, nbytes, BYTE, False), offset, is_new)
         self._require_unchanged()
         transfers.report("checkpoint", target.context.device, nbytes, began)
 

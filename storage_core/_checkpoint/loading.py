@@ -208,12 +208,8 @@ class Load:
             self._result_dtype(name, entry),
             math.prod(entry.shape),
         )
-        if count:
-            allocation = allocate_spilled(
-                context, count * dtype.itemsize, Stored(entry, dtype, files)
-            )
-        else:
-            allocation = allocate(context, 0)
+        stored, nbytes = Stored(entry, dtype, files, bool(self._direct)), count * dtype.itemsize
+        allocation = allocate_spilled(context, nbytes, stored) if count else allocate(context, 0)
         view = packed_view(allocation, 0, count, dtype, entry.shape, False)
         return tensor_of(view, view, False)
 

@@ -85,6 +85,7 @@ def fork_and_read(ballast):
 
 def run(operations, seed=0):
     faulthandler.dump_traceback_later(20 + operations / 20, exit=True)
+    assert sc.load  # Its imports add hooks to fork, which must not happen in the middle of one.
     sys.unraisablehook = note_unraisable
     sys.setswitchinterval(1e-4)
     gc.collect()
