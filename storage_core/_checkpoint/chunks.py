@@ -122,6 +122,13 @@ def _reach(entry: Entry) -> int:
     return entry.nbytes * (high - low) // math.prod(entry.shape)
 
 
+def is_one_read(entry: Entry, target: StridedView) -> bool:
+    """Say whether a job needs no plan, as when one small tensor is wanted or is brought back."""
+    is_plain = entry.scaling is None and is_direct(entry, target) and is_packed(entry)
+    is_local = not (entry.source.is_remote or entry.source.is_sequential)
+    return is_plain and is_local and 0 < entry.nbytes <= CHUNK_BYTES
+
+
 def _join(
     source: Source, parts: Iterator[Part], joins: bool, most: int, most_room: int
 ) -> list[Chunk]:

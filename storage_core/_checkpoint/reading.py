@@ -39,10 +39,16 @@ def read_all(jobs: list[Job], report: Callable[[int], None], *, is_new: bool = F
 
     `is_new` says that no other thread can have any of their allocations yet.
     """
+    jobs = list(pieces.split_jobs(_overwrite_spilled(jobs, report)))
+    if len(jobs) == 1 and chunks.is_one_read(*jobs[0]):
+        [(entry, target)] = jobs
+        guarded(Access(reads=(), writes=(target,)), _read_one, entry, target, bring_back=True)
+        report(entry.nbytes)
+        return
     planned: list[Job] = []
     transposed: list[Job] = []
     is_guarded = is_tight = is_queued = is_scaled = False
-    for job in pieces.split_jobs(_overwrite_spilled(jobs, report)):
+    for job in jobs:
         target = job[1]
         allocation = target.allocation
         context = allocation.context
@@ -127,6 +133,10 @@ def _read_whole(job: Job, report: Callable[[int], None]) -> None:
         whole = packed_view(scratch.allocation, 0, target.size, target.dtype, entry.shape, False)
         read_all([(entry, whole)], report)
         copy(target, whole)
+
+
+def _read_one(entry: Entry, target: StridedView) -> None:
+    entry.source.read_into(streaming.memory_to_fill([target]), entry.start)
 
 
 def _read(chunk: Chunk, source: Source) -> None:

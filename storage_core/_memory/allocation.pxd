@@ -6,9 +6,16 @@ from storage_core._memory.pool cimport Pool
 from storage_core._device.context cimport DeviceContext
 
 @cython.final
+cdef class Residency:
+    cdef public Pool pool
+    cdef public object backing, away, copy_of, nbytes, counted
+    cdef public bint is_blank, is_fixed, is_wanted
+    cdef public Py_ssize_t uses, spills, ticket, interval, last_use, due
+
+@cython.final
 cdef class _Finalizer:
     cdef public Block block
-    cdef public object residency
+    cdef public Residency residency
     cdef public list returned
 
 @cython.final
@@ -16,12 +23,14 @@ cdef class Allocation:
     cdef object __weakref__
     cdef public DeviceContext context
     cdef public Block block
-    cdef public object counter, exports, residency
+    cdef public object counter, exports
+    cdef public Residency residency
     cdef public tuple guards
     cdef readonly _Finalizer finalizer
 
     cpdef token(self)
 
+cpdef Block empty_block()
 cpdef hide_from_collector(value)
 
 @cython.locals(allocation=Allocation, block=Block)

@@ -4,6 +4,8 @@ cimport cython
 from storage_core._memory.block cimport Block
 from storage_core._memory.guards cimport GuardSet, current_task
 from storage_core._memory.ordering cimport hold_back_native_scopes, note, wait_for
+from storage_core._placement.returning cimport use
+from storage_core._placement.spilling cimport is_spilled
 from storage_core._memory.view cimport StridedView
 from storage_core._device.context cimport DeviceContext
 from storage_core._device.streams cimport StreamState

@@ -19,6 +19,7 @@ from storage_core.errors import OutOfMemoryError
 # How long an allocation waits for other threads to finish with memory that it could then spill,
 # and how long it goes on making room that they then take.
 _BUSY_SECONDS, _CONTEST_SECONDS = 2.0, 10.0
+_CACHE_SHARE = 12  # A cache of up to a twelfth of the limit is worth more than a clean allocation.
 
 
 def take_block(tier: Tier, pool: Pool, nbytes: int, size: int) -> Block:
@@ -77,6 +78,12 @@ class _Shortage:
 
     def fits(self) -> bool:
         return self.excess() <= 0
+
+    def drop_a_clean_allocation(self) -> bool:
+        """Spare a small cache, so that weights of a few sizes take turns in the same blocks."""
+        cached = sum([pool.cached for pool in self.pools])
+        is_small = self.nbytes <= 0 and cached + self.size <= self.tier.limit // _CACHE_SHARE
+        return is_small and not self.refusal and spilling.evict(self.tier, 1, only_clean=True)
 
     def free_cached_blocks(self) -> bool:
         if self.nbytes > 0 or self.refusal:  # In the second case, the caches were emptied already.
@@ -137,6 +144,7 @@ class _Shortage:
 
 # From the cheapest to the dearest.
 _WAYS = (
+    _Shortage.drop_a_clean_allocation,
     _Shortage.free_cached_blocks,
     _Shortage.drop_spare_copies,
     _Shortage.spill_idle_allocations,

@@ -79,7 +79,8 @@ def move_out(allocations: list[Allocation], guards: GuardSet, back_up: BackUp) -
     idle = [one for one in allocations if one.block.size and _is_idle(one, guards)]
     backings = {one: track(one).backing for one in idle}
     written = [one for one in idle if backings[one] is None]
-    backings.update(zip(written, back_up(written), strict=True))
+    if written:
+        backings.update(zip(written, back_up(written), strict=True))
     for allocation, backing in backings.items():
         give_up_block(allocation, backing, guards, uses[allocation])
     return [one for one in allocations if one.block.size]
@@ -104,14 +105,19 @@ def give_up_block(
     return True
 
 
-def evict(tier: Tier, nbytes: int) -> bool:
-    """Spill about `nbytes` of idle allocations, and say whether any left."""
+def evict(tier: Tier, nbytes: int, only_clean: bool = False) -> bool:
+    """Spill about `nbytes` of idle allocations, and say whether any left.
+
+    `only_clean` gives up at the first that would have to be copied.
+    """
     queue, back_up, passed_over = tier.queue, tier.back_up, []
     freed, refusal = 0, None
     try:
         while back_up is not None and freed < nbytes and (allocation := queue.pop()) is not None:
             passed_over.append(allocation)
             residency, guards = track(allocation), guard_on_no_bytes(allocation)
+            if only_clean and residency.backing is None:
+                break
             # Once the tier below is full, only what needs no copy can leave.
             if refusal is not None and residency.backing is None:
                 continue

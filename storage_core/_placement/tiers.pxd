@@ -2,6 +2,7 @@
 
 cimport cython
 from storage_core._memory.pool cimport Pool
+from storage_core._placement.eviction cimport EvictionQueue
 
 @cython.final
 cdef class Tier:
@@ -10,6 +11,7 @@ cdef class Tier:
     cdef public list pools
     cdef public dict live
     cdef public object back_up
+    cdef public EvictionQueue queue
     cdef public Py_ssize_t limit
 
     @cython.locals(pool=Pool, total=Py_ssize_t)

@@ -223,3 +223,21 @@ def test_a_load_that_does_not_fit_names_the_cause_and_the_way_out(path):
     sc.set_limit("cpu", MIB)
     with pytest.raises(sc.OutOfMemoryError, match=r"cannot be mapped.*lazy=True"):
         sc.load(path, mmap=True)
+
+
+def test_weights_of_a_few_sizes_take_turns_in_the_same_blocks(path):
+    sc.save(path, {str(n): np.zeros((1, 3, 8)[n % 3] * 1024, "uint8") for n in range(180)})
+    weights = list(sc.load(path, lazy=True).values())
+    gc.collect()
+    sc.empty_cache()
+    sc.set_limit("cpu", sc.memory_stats("cpu").allocated_bytes + 240 * 1024, spill=True)
+
+    def one_pass():
+        return sum([weight.is_spilled * weight.nbytes + (use(weight) or 0) for weight in weights])
+
+    one_pass()
+    before = sc.memory_stats("cpu")
+    read = [one_pass() for _ in range(20)]
+    assert sc.memory_stats("cpu").misses - before.misses < 100
+    # Least recently used would read all 720 KiB, and no rule could manage with less than 480.
+    assert np.mean(read) < 0.8 * 720 * 1024
