@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 import re
 from collections.abc import Callable
@@ -47,6 +48,7 @@ _ARRAYS = {
 }
 
 
+@functools.lru_cache(64)
 def itemsize_of(dtype: str) -> int:
     return dtypes.resolve(dtype).itemsize if dtype in dtypes.NAMES else _FOREIGN_SIZES.get(dtype, 1)
 
@@ -71,7 +73,7 @@ class StoredStorage:
         return self.count * itemsize_of(self.dtype)
 
 
-@dataclass(frozen=True, eq=False, slots=True, repr=False)
+@dataclass(eq=False, slots=True, repr=False)  # A frozen one is slow to make, and there are many.
 class StoredTensor:
     """A view of a storage, as the pickle gives it. Its geometry is not yet checked.
 
@@ -172,6 +174,8 @@ def _subclass(rebuild: Any, kind: Any, arguments: Any, state: Any) -> Any:
 
 
 def _dict(items: Any = ()) -> StatefulDict:
+    if type(items) is tuple and not items:  # Each tensor has an empty one, for its hooks.
+        return StatefulDict()
     pairs = items.items() if isinstance(items, dict) else items
     return StatefulDict({as_key(key): value for key, value in pairs})
 

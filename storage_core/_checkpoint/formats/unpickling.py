@@ -137,6 +137,11 @@ class _Machine:
                 stack.append(memo[argument])
             elif name == "MARK":
                 marks.append(len(stack))
+            elif name == "TUPLE":
+                stack.append(tuple(self._since_mark()))
+            elif name in ("REDUCE", "NEWOBJ"):
+                arguments = stack.pop()
+                stack.append(self._interned(self._call(stack.pop(), arguments)))
             elif name in _CONSTANTS:
                 stack.append(_CONSTANTS[name])
             elif name in _SHORT_TUPLES:
@@ -153,11 +158,8 @@ class _Machine:
     def _step(self, name: str, argument: Any) -> None:
         stack = self.stack
         match name:
-            case "TUPLE":
-                stack.append(tuple(self._since_mark()))
-            case "REDUCE" | "NEWOBJ":
-                arguments = stack.pop()
-                stack.append(self._interned(self._call(stack.pop(), arguments)))
+            case "BINPERSID":
+                stack.append(self.rules.persistent(stack.pop()))
             case "NEWOBJ_EX":
                 keywords, arguments = stack.pop(), stack.pop()
                 stack.append(self._opaque(stack.pop().name, (arguments, keywords)))
@@ -169,8 +171,6 @@ class _Machine:
                 if argument.bit_length() > _MOST_INTEGER_BITS:
                     raise ValueError(f"an integer has more than {_MOST_INTEGER_BITS} bits")
                 stack.append(argument)
-            case "BINPERSID":
-                stack.append(self.rules.persistent(stack.pop()))
             case "GLOBAL":
                 stack.append(self._find(*argument.split(" ", 1)))
             case "EXT1" | "EXT2" | "EXT4":
