@@ -1,6 +1,6 @@
 """Print a language model's reply to each prompt. The first run downloads 270 MB.
 
-Needs the `pocl` or `opencl` extra, the `hub` extra and tokenizers 1.0 or later. From docs/examples:
+Needs the `pocl` or `opencl` extra, the `hub` extra and tokenizers. From docs/examples:
 
     python -m generate "What is the capital of France?" --limit "86 MiB" --host-limit "32 MiB"
 """
@@ -37,9 +37,13 @@ def main(arguments: argparse.Namespace) -> None:
 
     chat = Chat(arguments.model, device, arguments.context)
     for prompt in arguments.prompts:
-        text = chat.tokenizer.decode_stream(skip_special_tokens=True)
+        tokens, shown = [], 0
         for token in chat.reply(prompt, arguments.max_tokens):
-            print(text.step(token) or "", end="", flush=True)
+            tokens.append(token)
+            # A character may span several tokens, and is unknown until its last.
+            text = chat.tokenizer.decode(tokens).rstrip("\N{REPLACEMENT CHARACTER}")
+            print(text[shown:], end="", flush=True)
+            shown = len(text)
         print()
 
     stats = sc.memory_stats(device)
