@@ -6,6 +6,8 @@ and nothing reads a shard until the index lists it. Its *claim* is a small file,
 A clearer removes a claim, then reads the index, then removes that writer's shards unless they are
 listed. A committer writes the index and then looks for its claim. So at least one of them sees the
 other, even on a store that has no locks: the shards stay, or the commit is undone and raises.
+Since it may be undone, an index also names the shards that it replaces, and only its committer
+removes those.
 """
 
 from __future__ import annotations
@@ -30,6 +32,8 @@ MARK = re.compile(
     r"\.storage-core-(?P<tag>[0-9a-f]{12})"
     r"-(?P<began>\d+)-(?P<machine>\w+)-(?P<pid>\d{1,9})\.writing"
 )
+_REPLACES, _SHARDS_OF_A_WRITER = "replaces", re.compile(r"model-[0-9a-f]{12}-")
+_OLD_FILE = re.compile(r"model(-.*-of-\d+)?\.safetensors")
 _ANY_INDEX = re.compile(r"(?s).*\.index\b.*\.json")
 
 
@@ -41,16 +45,18 @@ def shard_name(tag: str, number: int, count: int) -> str:
 def claiming(store: Store, note: bytes = b"") -> Iterator[str]:
     """Give a new tag. Its claim stays until `commit` or `clear`, and is locked in the block."""
     tag = os.urandom(6).hex()
-    with store.create(claim_of(tag), len(note)) as write:
-        write(memoryview(note))
-    with store.holding(claim_of(tag)):
+    with ExitStack() as claimed:
+        with store.holding():  # No clearer finds the claim before it is locked.
+            with store.create(claim_of(tag), len(note)) as write:
+                write(memoryview(note))
+            claimed.enter_context(store.holding(claim_of(tag)))
         yield tag
 
 
 def write_shards(store: Store, tag: str, files: list[File], send: Sender) -> None:
     """Write all of a writer's files, which `shard_name` names. A failure removes them."""
     try:
-        like = next((name for name in store.names() if name in (INDEX, SINGLE)), None)
+        like = max(filter(_OLD_FILE.fullmatch, store.names()), default=None)
         for number, file in enumerate(files, 1):
             with store.create(shard_name(tag, number, len(files)), file.size, like) as write:
                 send(file, write)
@@ -66,28 +72,36 @@ def commit(store: Store, index: Mapping[str, Any], tags: Collection[str]) -> Non
     A failure leaves the shards, since a request that has timed out may yet land.
     """
     with store.holding():
-        names, old = store.names(), store.read(INDEX)
-        if not {claim_of(tag) for tag in tags}.issubset(names):
-            raise _cleared(store)
-        # While both are there, the single file is the checkpoint. So its removal is the commit.
-        first = _encode({**index, SUPERSEDED: SINGLE} if SINGLE in names else index)
-        if len(first) > MOST_JSON_BYTES or not _parse(first):
-            raise InvalidArgumentError("The index would be too large to load. Save fewer tensors.")
-        store.put(INDEX, first)
-        if not {claim_of(tag) for tag in tags}.issubset(store.names()):
-            if store.read(INDEX) == first:
-                store.delete(INDEX) if old is None else store.put(INDEX, old)
-            raise _cleared(store)
-        if SINGLE in names:
-            store.delete(SINGLE)
-            store.put(INDEX, _encode(index))
+        old = own = store.read(INDEX)
+        # An engine may run a task twice, and a commit may be tried again after a kill.
+        if _encode(before := _content(old)) != _encode(index):
+            replaced = sorted(set(_SHARDS_OF_A_WRITER.findall(json.dumps(before))))
+            own = _switch(store, {**index, _REPLACES: replaced} if replaced else index, tags, old)
         for tag in tags:
             store.delete(claim_of(tag))
-        _remove_replaced(store, old)
+        _remove_replaced(store, old, own)
 
 
-def is_committed(store: Store, index: Mapping[str, Any]) -> bool:
-    return store.read(INDEX) == _encode(index)
+def _switch(
+    store: Store, index: Mapping[str, Any], tags: Collection[str], old: bytes | None
+) -> bytes:
+    claims, names = set(map(claim_of, tags)), store.names()
+    if not claims.issubset(names):
+        raise _cleared(store)
+    # While both are there, the single file is the checkpoint. So its removal is the commit.
+    first = _encode({**index, SUPERSEDED: SINGLE} if SINGLE in names else index)
+    if len(first) > MOST_JSON_BYTES or not _parse(first):
+        raise InvalidArgumentError("The index would be too large to load. Save fewer tensors.")
+    store.put(INDEX, first)
+    if not claims.issubset(store.names()):
+        if store.read(INDEX) == first:
+            store.delete(INDEX) if old is None else store.put(INDEX, old)
+        raise _cleared(store)
+    if SINGLE in names:
+        store.delete(SINGLE)
+        if store.read(INDEX) == first:
+            store.put(INDEX, _encode(index))
+    return _encode(index)
 
 
 @contextmanager
@@ -107,26 +121,29 @@ def committing_single(store: Store, size: int) -> Iterator[Write]:
 
 def clear(store: Store, spares: Callable[[str], bool] = lambda tag: False) -> None:
     """Remove all that was never committed, but for the writers that are spared or known to live."""
-    for name in (INDEX, SINGLE):
-        store.abandon(name)
-    tags = {tag for tag in _tags(store.names()) if not spares(tag)}
-    remove_writers(store, {tag for tag in tags if not store.is_held(claim_of(tag))})
+    with store.holding():
+        for name in (INDEX, SINGLE):
+            store.abandon(name)
+        tags = {tag for tag in _tags(store.names()) if not spares(tag)}
+        remove_writers(store, {tag for tag in tags if not store.is_held(claim_of(tag))})
 
 
-def _remove_replaced(store: Store, old: bytes | None) -> None:
+def _remove_replaced(store: Store, old: bytes | None, own: bytes | None = None) -> None:
     names = store.names()
-    listed = _listed(store, names)
+    listed = _listed(store, names, own)
     homes = _parse(old or b"{}").get("weight_map")
     shards = set(map(str, homes.values())) if isinstance(homes, dict) else set()
     for name in names:
         is_shard = name in shards and name.endswith(".safetensors") and name != SINGLE
-        if is_shard and name not in listed and json.dumps(name) not in listed:
+        is_listed = name in listed or json.dumps(name) in listed
+        if is_shard and not (is_listed or TAGGED.match(name)):
             store.delete(name)
     # A writer that still has its claim may be at work.
-    remove_writers(store, {tag for tag in _tags(names) if claim_of(tag) not in names})
+    remove_writers(store, {tag for tag in _tags(names) if claim_of(tag) not in names}, own)
 
 
-def remove_writers(store: Store, tags: Collection[str]) -> None:
+def remove_writers(store: Store, tags: Collection[str], own: bytes | None = None) -> None:
+    """Remove their files, unless listed. `own` is an index whose commit can no longer be undone."""
     if not tags:
         return
     names = store.names()
@@ -134,7 +151,7 @@ def remove_writers(store: Store, tags: Collection[str]) -> None:
         if claim_of(tag) in names:
             store.delete(claim_of(tag))
             store.abandon(f"model-{tag}-")
-    listed = _listed(store, store.names())
+    listed = _listed(store, store.names(), own)
     unlisted = {tag for tag in tags if f"model-{tag}-" not in listed}
     for name in names:
         if (shard := TAGGED.match(name)) and shard[1] in unlisted:
@@ -144,9 +161,10 @@ def remove_writers(store: Store, tags: Collection[str]) -> None:
             store.delete(mark[0])
 
 
-def _listed(store: Store, names: list[str]) -> str:
+def _listed(store: Store, names: list[str], own: bytes | None) -> str:
     """Return the text of every index in the folder. What it mentions is never removed."""
     texts = [store.read(name) or b"" for name in {INDEX, *filter(_ANY_INDEX.fullmatch, names)}]
+    texts = [_encode(_content(text)) if text == own else text for text in texts]
     return b"".join(texts).decode(errors="replace")
 
 
@@ -170,6 +188,11 @@ def _cleared(store: Store) -> OSError:
 
 def _encode(index: Mapping[str, Any]) -> bytes:
     return json.dumps(index, indent=2).encode() + b"\n"
+
+
+def _content(index: bytes | None) -> dict[str, Any]:
+    """Return an index without what it says about the one before it."""
+    return {key: value for key, value in _parse(index or b"{}").items() if key != _REPLACES}
 
 
 def _parse(index: bytes) -> dict[str, Any]:

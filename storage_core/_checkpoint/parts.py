@@ -148,9 +148,7 @@ def _commit(store: Store, index: dict[str, Any], receipts: list[Receipt], *_: ob
             f"A receipt names {min(absent)}, which is not in {printable(store.describe())}. It is "
             "for another folder, or a later save has cleared it. Save the parts again.",
         )
-    # An engine may run a task twice, and a commit may be tried again after a kill.
-    if not committing.is_committed(store, index):
-        committing.commit(store, index, {r.tag for r in receipts if _file_of(r.tag) in used})
+    committing.commit(store, index, {r.tag for r in receipts if _file_of(r.tag) in used})
     clearing.clear_before(store, max(r.began for r in receipts), [r.tag for r in receipts])
 
 

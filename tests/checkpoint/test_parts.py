@@ -279,6 +279,7 @@ def test_a_commit_whose_parts_are_cleared_meanwhile_is_undone_and_raises(tmp_pat
         committing.clear(store)
         put(store, *arguments)
 
+    monkeypatch.delattr(LocalStore, "holding")  # A bucket has no locks.
     monkeypatch.setattr(LocalStore, "put", clear_and_put)
     with pytest.raises(OSError, match="not committed"):
         sc.commit_parts(tmp_path, receipts)

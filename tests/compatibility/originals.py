@@ -64,3 +64,9 @@ def instances():
         "bound Tensor.contiguous": matrix.T.contiguous,
         "bound Tensor.cpu": matrix.cpu,
     }
+
+
+def tree():
+    """A training state, with every kind of node that `save` records."""
+    plain = [None, True, False, -(2**70), 0.1, float("-inf"), "é\n", b"\0", (), {1}, frozenset()]
+    return {"step": 7, "plain": plain, "state": {0: (np.arange(2), sc.asstorage([1.5]))}}

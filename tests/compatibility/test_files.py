@@ -27,3 +27,12 @@ def test_a_folder_that_two_writers_committed_loads():
     assert tree.pop("model")["w"].tolist() == [[0, 1, 2], [3, 4, 5]]
     assert tree.pop("scale").tolist() == 0.5
     assert tree == {"step": 7, "ranks": {0: "first", 1: "second"}}
+
+
+def test_a_saved_tree_comes_back():
+    with sc.Checkpoint(SAMPLES / "tree.safetensors") as file:
+        tree, original = file.load(nested=True), originals.tree()
+        assert file.metadata == {"run": "a"}
+    assert [leaf.tolist() for leaf in tree.pop("state")[0]] == [[0, 1], [1.5]]
+    del original["state"]
+    assert repr(tree) == repr(original)
