@@ -1,4 +1,4 @@
-"""The example passes a real checkpoint between the OpenCL devices of two Dask workers."""
+"""The example passes a real checkpoint between Dask workers' OpenCL devices, and saves it."""
 
 import re
 
@@ -21,11 +21,14 @@ def _parts(monkeypatch):
 
 
 def run_example(*arguments):
-    output = run_python(f"""
+    output = run_python(
+        f"""
         import runpy, sys
         sys.argv[1:] = {arguments!r}
         runpy.run_path({str(EXAMPLE)!r}, run_name="__main__")
-    """).stdout
+    """,
+        timeout=240,
+    ).stdout
     steps = re.findall(r"(.+): worker (\d) has 136 bfloat16 tensors on opencl:\2", output)
     assert [step for step, _ in steps] == ["loaded", "passed on"] * 2, output
     assert "".join(worker for _, worker in steps) in ("0110", "1001"), output
@@ -34,10 +37,21 @@ def run_example(*arguments):
 
 def test_the_results_are_exact_before_and_after_a_worker_is_killed():
     exact = "272 tensors came back bit for bit"
-    assert run_example() == [exact, "killed worker 0, and its share with it", exact]
+    assert run_example() == [
+        *(exact, "killed worker 0, and its share with it", exact),
+        "saved step 1 in 2 shares",
+        "killed a worker while it saved step 2",
+        "resumed from step 1 in 2 shares",
+        "saved step 2 at the second try",
+        "resumed from step 2 in 3 shares",
+    ]
 
 
-def test_the_same_program_runs_on_a_cluster_that_it_is_given():
+def test_the_same_program_runs_on_a_cluster_that_it_is_given(tmp_path):
     with local_cluster() as cluster:
-        ending = run_example("--scheduler", cluster.scheduler_address)
-    assert ending == ["272 tensors came back bit for bit"]
+        ending = run_example("--scheduler", cluster.scheduler_address, "--folder", str(tmp_path))
+    assert ending == [
+        "272 tensors came back bit for bit",
+        "saved step 1 in 2 shares",
+        "resumed from step 1 in 3 shares",
+    ]
