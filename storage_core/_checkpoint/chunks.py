@@ -205,6 +205,8 @@ def _cut(entry: Entry, target: StridedView, most_room: int) -> Iterator[Part]:
         else:
             runs = _runs(lengths, strides, separate, unit)
             arrived = len(runs.offsets) * runs.nbytes
+            if is_direct(entry, view) and runs.strides == layout.c_strides(lengths):
+                arrived = 0  # Each run goes straight to its place.
         room = aligned(arrived) + aligned(math.prod(lengths) * ready)
         yield Part(entry, start, nbytes, view, runs, room + (ALIGNMENT if inner[0] else 0))
 

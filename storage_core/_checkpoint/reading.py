@@ -158,9 +158,7 @@ def _fill(source: Source, parts: list[Part], views: list[StridedView]) -> None:
     buffers = streaming.memory_to_fill(views)
     start, runs = parts[0].start, parts[0].runs
     if runs is not None:
-        for number, offset in enumerate(runs.offsets):
-            first = number * runs.nbytes
-            source.read_into([buffers[0][first : first + runs.nbytes]], start + offset)
+        source.read_runs(buffers[0], start, runs.offsets)
         return
     if parts[-1].start + parts[-1].nbytes - start > sum(map(len, buffers)):
         # No two gaps share a buffer, since a source may check the CRC of all that it has read.

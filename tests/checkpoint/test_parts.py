@@ -91,6 +91,14 @@ def test_readers_of_another_number_take_columns_of_what_was_saved_by_rows(tmp_pa
         assert target.tolist() == weight(1)[key].tolist()
 
 
+def test_the_columns_of_wide_rows_are_read_one_by_one(tmp_path):
+    whole = weight(1, 4096)
+    commit(tmp_path, *(state(1, rank, 2, 4096) for rank in range(2)))
+    target = np.zeros((7, 1000), np.float32)
+    sc.load(tmp_path, into={"model.w": target}, slices={"model.w": np.s_[:, 1000:2000]})
+    assert target.tolist() == whole[:, 1000:2000].tolist()
+
+
 def test_a_slice_needs_only_the_files_of_its_blocks_and_within_one_is_mapped(tmp_path):
     sc.commit_parts(tmp_path, save_all(tmp_path, 1))
     first, last = json.loads((tmp_path / INDEX).read_text())["files"]

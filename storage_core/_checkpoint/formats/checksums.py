@@ -75,6 +75,7 @@ class Checked(Wrapper):
 
     def __init__(self, file: Source) -> None:
         super().__init__(file, 0, file.size)
+        self.unchecked = file
         self._ranges: list[Range] = []
         self._waiting: dict[int, set[_Piece]] = {}  # By their start, which no prefix has reached.
         self._lock = threading.Lock()

@@ -180,6 +180,9 @@ class _Window(Wrapper):
         else:
             self.ends = {at: file.read(start + at, _END_BYTES) for at in (0, size - _END_BYTES)}
 
+    def read_runs(self, memory: memoryview, position: int, offsets: list[int]) -> None:
+        self._inner.read_runs(memory, self._start + position, offsets)
+
     def read(self, position: int, most: int) -> bytes:
         most = min(most, self.size - position)
         for at, data in self.ends.items():

@@ -19,6 +19,7 @@ import numpy as np
 from storage_core._base import layout
 from storage_core._base.dtypes import DType, NDArray
 from storage_core._base.layout import Axes
+from storage_core._checkpoint.formats.checksums import Checked
 from storage_core._checkpoint.formats.entries import Entry, sources_of
 from storage_core._checkpoint.formats.zips import for_each
 from storage_core._checkpoint.sources.base import Source
@@ -194,12 +195,16 @@ class Pieces(Source):
         piece, shape, size = self.open(cut.piece), cut.place.shape, self._dtype.itemsize
         strides = piece.strides or layout.c_strides(piece.shape)
         offset = sum([place * stride for place, stride in zip(cut.first, strides, strict=True)])
-        row = piece.shape[1:]
+        steps = tuple([strides[walk.axis] * walk.step if walk else 1 for walk in walks])
+        row, source = piece.shape[1:], piece.source
+        if type(source) is Checked and layout.widest_gap(shape, steps):
+            source = source.unchecked  # It will not all be read, so its CRC would be in vain.
         return piece._replace(
+            source=source,
             start=piece.start + offset * size,
             nbytes=math.prod(shape) * size,
             shape=shape,
-            strides=tuple([strides[walk.axis] * walk.step if walk else 1 for walk in walks]),
+            strides=steps,
             skips_rows=shape[-len(row) :] == row,
         )
 

@@ -44,6 +44,12 @@ class Source(ABC):
     def read_into(self, buffers: list[memoryview], position: int) -> None:
         """Fill the buffers, none of them empty, with consecutive bytes. This may empty the list."""
 
+    def read_runs(self, memory: memoryview, position: int, offsets: list[int]) -> None:
+        """Fill `memory` with runs of equal length, from each of `offsets` after `position`."""
+        size = len(memory) // len(offsets)
+        for number, offset in enumerate(offsets):
+            self.read_into([memory[number * size : (number + 1) * size]], position + offset)
+
     def read(self, position: int, most: int) -> bytes:
         """Return `most` bytes, or as many as the file has from there on."""
         data = bytearray(max(min(most, self.size - position), 0))

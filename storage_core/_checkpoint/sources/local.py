@@ -111,6 +111,16 @@ class LocalFile(Source):
             buffers[0] = buffers[0][count:]
         raise self.changed("truncated")
 
+    def read_runs(self, memory: memoryview, position: int, offsets: list[int]) -> None:
+        if direct.choice.get() or not hasattr(os, "preadv"):
+            return super().read_runs(memory, position, offsets)
+        size, descriptor = len(memory) // len(offsets), self._file.fileno()
+        for first, offset in zip(range(0, len(memory), size), offsets, strict=True):
+            run = [memory[first : first + size]]
+            if os.preadv(descriptor, run, position + offset) < size:
+                self.read_into(run, position + offset)
+        return None
+
     def _read_some(self, buffers: list[memoryview], position: int) -> int:
         if direct.choice.get() and (
             count := direct.read_into(self._file.fileno(), buffers, position)
