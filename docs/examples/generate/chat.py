@@ -32,7 +32,8 @@ class Chat:
         config = json.loads(read(path, "config.json"))
         self.context = context
         self.end_token = config["eos_token_id"]
-        self.tokenizer = Tokenizer.from_str(read(path, "tokenizer.json")).compile()
+        tokenizer = Tokenizer.from_str(read(path, "tokenizer.json"))
+        self.tokenizer = getattr(tokenizer, "compile", lambda: tokenizer)()  # From release 1.0 on.
         self.model = Model(path, config, context, device)
         self.system = Sequence()
         self.model.forward(self.tokenizer.encode(SYSTEM).ids, self.system)
