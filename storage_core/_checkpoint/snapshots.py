@@ -25,7 +25,8 @@ class Snapshot:
             raise
 
     def _copy(self, files: list[File]) -> None:
-        host, most = host_context(), staging.chunk_bytes()
+        # A piece of 32 MiB is large enough for the cpu plugin to copy it past the caches.
+        host, most = host_context(), 4 * staging.chunk_bytes()
         for file, copy in zip(files, self.files, strict=True):
             for piece in (piece for view in file.body for piece in view.pieces(most)):
                 count = piece.nbytes // piece.itemsize

@@ -77,9 +77,9 @@ steps = [(os, name) for name in ("fsync", "link", "replace", "unlink")]
 changes = lambda *arguments: True
 """
 S3_STEPS = """
-import s3fs
-steps = [(s3fs.S3FileSystem, "_call_s3")]
-changes = lambda system, method, *rest: not method.startswith(("get", "head", "list"))
+import aiobotocore.client, s3fs
+steps = [(aiobotocore.client.AioBaseClient, "_make_api_call")]
+changes = lambda client, request, *rest: not request.startswith(("Get", "Head", "List"))
 """
 
 

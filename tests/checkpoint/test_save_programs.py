@@ -10,7 +10,7 @@ import storage_core as sc
 from tests.checkpoint import commits
 from tests.checkpoint.samples import MIB, contents, noise
 from tests.checkpoint.seaweedfs import serving_s3
-from tests.support.parts import missing
+from tests.support.parts import missing, need_module
 from tests.support.processes import run_python
 
 pytestmark = pytest.mark.programs
@@ -41,16 +41,17 @@ def test_a_large_file_goes_up_in_parts_and_a_failure_leaves_it(s3, path):
 
 def test_a_part_that_fails_fails_the_save(s3, monkeypatch):
     (system, options), url = s3, "s3://models/failing"
-    call = type(system)._call_s3
+    client = need_module("aiobotocore.client").AioBaseClient
+    call = client._make_api_call
 
-    def failing(*arguments, **keywords):
-        if keywords.get("PartNumber") == 8:
+    def failing(self, request, parameters):
+        if parameters.get("PartNumber") == 8:
             raise PermissionError("expired")
-        return call(*arguments, **keywords)
+        return call(self, request, parameters)
 
-    monkeypatch.setattr(type(system), "_call_s3", failing)
+    monkeypatch.setattr(client, "_make_api_call", failing)
     with pytest.raises(PermissionError, match=f"{url} cannot be written"):
-        sc.save(url, LARGE, storage_options=options | {"skip_instance_cache": True})
+        sc.save(url, LARGE, storage_options=options)
     assert (system.exists(url), open_uploads(system)) == (False, 0)
 
 
