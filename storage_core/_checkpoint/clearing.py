@@ -39,7 +39,7 @@ def writing(store: Store, began: int) -> Iterator[str]:
             raise
 
 
-def clear_before(store: Store, newest: int, committed: Collection[str]) -> None:
+def clear_before(store: Store, newest: int, committed: Collection[str], own: bytes | None) -> None:
     """Clear all but the writers that began after `newest`, which may be of the next checkpoint."""
     dead = {*_killed(store), *committed}
 
@@ -47,7 +47,7 @@ def clear_before(store: Store, newest: int, committed: Collection[str]) -> None:
         began = b"" if tag in dead else store.read(committing.claim_of(tag)) or b""
         return began.isdigit() and int(began[:20]) > newest
 
-    committing.clear(store, is_later)
+    committing.clear(store, is_later, own)
 
 
 def _killed(store: Store) -> set[str]:

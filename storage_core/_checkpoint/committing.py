@@ -66,10 +66,13 @@ def write_shards(store: Store, tag: str, files: list[File], send: Sender) -> Non
         raise
 
 
-def commit(store: Store, index: Mapping[str, Any], tags: Collection[str]) -> None:
+def commit(store: Store, index: Mapping[str, Any], tags: Collection[str]) -> bytes | None:
     """Make the shards of these writers the checkpoint, and remove the one that it replaces.
 
     A failure leaves the shards, since a request that has timed out may yet land.
+
+    Returns:
+        The index as it was written, with which `clear` may remove what it replaces.
     """
     with store.holding():
         old = own = store.read(INDEX)
@@ -80,6 +83,7 @@ def commit(store: Store, index: Mapping[str, Any], tags: Collection[str]) -> Non
         for tag in tags:
             store.delete(claim_of(tag))
         _remove_replaced(store, old, own)
+    return own
 
 
 def _switch(
@@ -119,13 +123,15 @@ def committing_single(store: Store, size: int) -> Iterator[Write]:
         _remove_replaced(store, old)
 
 
-def clear(store: Store, spares: Callable[[str], bool] = lambda tag: False) -> None:
+def clear(
+    store: Store, spares: Callable[[str], bool] = lambda tag: False, own: bytes | None = None
+) -> None:
     """Remove all that was never committed, but for the writers that are spared or known to live."""
     with store.holding():
         for name in (INDEX, SINGLE):
             store.abandon(name)
         tags = {tag for tag in _tags(store.names()) if not spares(tag)}
-        remove_writers(store, {tag for tag in tags if not store.is_held(claim_of(tag))})
+        remove_writers(store, {tag for tag in tags if not store.is_held(claim_of(tag))}, own)
 
 
 def _remove_replaced(store: Store, old: bytes | None, own: bytes | None = None) -> None:

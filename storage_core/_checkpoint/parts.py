@@ -148,8 +148,8 @@ def _commit(store: Store, index: dict[str, Any], receipts: list[Receipt], *_: ob
             f"A receipt names {min(absent)}, which is not in {printable(store.describe())}. It is "
             "for another folder, or a later save has cleared it. Save the parts again.",
         )
-    committing.commit(store, index, {r.tag for r in receipts if _file_of(r.tag) in used})
-    clearing.clear_before(store, max(r.began for r in receipts), [r.tag for r in receipts])
+    own = committing.commit(store, index, {r.tag for r in receipts if _file_of(r.tag) in used})
+    clearing.clear_before(store, max(r.began for r in receipts), [r.tag for r in receipts], own)
 
 
 def _file_of(tag: str) -> str:
