@@ -4,7 +4,7 @@ site_description: The memory layer of a tensor library, without the tensor libra
 nav:
   - Getting started: index.md
   - Concepts: concepts.md
-  - From torch: torch.md
+  - With torch: torch.md
   - Streams: streams.md
   - Building an engine: engine.md
   - Exchange: exchange.md

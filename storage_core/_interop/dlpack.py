@@ -128,6 +128,8 @@ def import_array(producer: Any, *, share: bool, to_host: bool) -> Imported:
     """Import another library's array. With `share`, the producer may not copy either."""
     hold = None
     if torch_tensors.is_tensor(producer):
+        if hasattr(producer, "_as_storage_core"):  # It is lazy, and its export would read it.
+            return producer._as_storage_core()._view, None
         hold = torch_tensors.Hold(producer)
         producer = hold.tensor
         torch_tensors.require_memory(producer)

@@ -1,7 +1,8 @@
 """Real parts that tests depend on. A missing one skips on a laptop and fails under CI."""
 
-import importlib
+import importlib.util
 import os
+import sys
 
 import pytest
 
@@ -20,6 +21,15 @@ def need_module(name):
         return importlib.import_module(name)
     except ImportError as error:
         missing(f"{name} is not installed: {error}")
+
+
+def need_transformers():
+    """Return what a new process needs on its path for transformers, which nox installs apart."""
+    need_module("accelerate")
+    folder = os.environ.get("STORAGE_CORE_TEST_TRANSFORMERS") or f"{sys.prefix}/transformers"
+    if os.path.isdir(folder):
+        return [folder]
+    return [] if importlib.util.find_spec("transformers") else missing(f"{folder} is not there")
 
 
 def need_device(device):

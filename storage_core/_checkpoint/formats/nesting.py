@@ -41,6 +41,21 @@ def filled(tree: Any, tensors: Mapping[str, Any]) -> Any:
     return root
 
 
+def leaves_of(tree: Any) -> list[Leaf]:
+    found, seen, waiting = [], set(), [tree]
+    while waiting:
+        if id(node := waiting.pop()) in seen:
+            continue
+        seen.add(id(node))
+        if type(node) is Leaf:
+            found.append(node)
+        elif type(node) is Opaque:
+            waiting += [node.args, node.state]
+        elif type(node) in (dict, list, tuple):
+            waiting += node.values() if type(node) is dict else node
+    return found
+
+
 class _Filling:
     def __init__(self, tensors: Mapping[str, Any]) -> None:
         self._tensors = tensors

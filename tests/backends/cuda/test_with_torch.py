@@ -1,5 +1,7 @@
 """Real torch as the other side. Its CUDA build needs a GPU, so only tests/gpu.sh runs these."""
 
+import copy
+
 import numpy as np
 import pytest
 
@@ -50,3 +52,27 @@ def test_batches_that_torch_uploads_from_our_pinned_memory_arrive_in_order(torch
 def test_a_tensor_is_imported_from_a_gpu_that_is_not_current(torch):
     ours = sc.from_dlpack(torch.full((4,), 7, device="cuda:1"))
     assert (ours.to_numpy().tolist(), torch.cuda.current_device()) == ([7] * 4, 0)
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+def test_a_model_is_loaded_run_and_saved_on_a_busy_stream_of_torchs(torch, tmp_path, lazy):
+    sct, nn = need_module("storage_core.torch"), torch.nn
+    usual = nn.Sequential(nn.Embedding(512, 512), *[nn.Linear(512, 512) for _ in range(8)]).cuda()
+    tokens, path = torch.tensor([3, 500], device="cuda"), tmp_path / "model.safetensors"
+    expected, model = usual(tokens), copy.deepcopy(usual).to("meta")
+    sct.save(path, usual.state_dict())
+    torch.cuda.synchronize()
+    try:
+        if lazy:
+            sc.set_limit("cuda", sc.memory_stats("cuda").allocated_bytes + 3 * 2**20, spill=True)
+        sct.load_model(model, path, device="cuda", lazy=lazy)
+        with torch.cuda.stream(torch.cuda.Stream()), torch.no_grad():
+            torch.cuda._sleep(10**8)  # A block that was reused too soon would now show.
+            results = [model(tokens) for _ in range(3)]
+            model[1].weight.add_(1)
+            sct.save(path, model.state_dict(), background=True).result()
+        torch.cuda.synchronize()
+    finally:
+        sc.set_limit("cuda", None)
+    torch.testing.assert_close(results, [expected] * 3)
+    assert torch.equal(sct.load(path, "cuda")["1.weight"], usual[1].weight + 1)
