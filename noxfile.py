@@ -91,7 +91,7 @@ def soak(session: nox.Session) -> None:
 
 @nox.session
 def checkpoints(session: nox.Session) -> None:
-    """Load from a real S3 server on loopback, and what llama.cpp wrote. It needs micromamba."""
+    """Test on a real S3 server on loopback, and on what llama.cpp wrote. It needs micromamba."""
     prefix = Path(".nox/programs").resolve()
     if not (prefix / "bin/weed").exists():
         packages = ["--channel=conda-forge", "seaweedfs", "llama.cpp=*=cpu*"]
