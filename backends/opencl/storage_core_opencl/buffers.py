@@ -32,10 +32,7 @@ class Handle:
 
     @may_run_out_of_memory
     def read(self, offset: int, target: memoryview, stream: Stream) -> None:
-        queue = stream.queue
-        queue.keep(
-            cl.enqueue_copy(queue.native, target, self.native, src_offset=offset, is_blocking=False)
-        )
+        stream.queue.download(self.native, offset, target)
 
     @may_run_out_of_memory
     def copy_from(

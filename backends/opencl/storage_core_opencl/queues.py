@@ -10,8 +10,10 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from itertools import starmap
 
 import pyopencl as cl
+from pyopencl import _cl
 
 from storage_core_opencl.relay import Relay
 
@@ -31,12 +33,15 @@ class Queue:
         self._relay = Relay()
         self._last_foreign_wait: cl.UserEvent | None = None
 
-    def keep(self, copy: cl.Event) -> None:
-        """Keep the NannyEvent of a host copy, and with it the host buffer, until the copy ends.
+    def keep(
+        self, enqueue: Callable[..., cl.Event], buffer: cl.Buffer, host: memoryview, offset: int
+    ) -> None:
+        """Queue a host copy, and keep its NannyEvent, and with it `host`, until the copy ends.
 
-        Dropping one any earlier blocks, and holds the GIL while it does.
+        Dropping one any earlier blocks with the GIL held, so that no gate could be opened. So it
+        passes through no Python code, such as `cl.enqueue_copy`, where Ctrl-C could drop it.
         """
-        self._copies.append(copy)
+        self._copies.extend(starmap(enqueue, [(self.native, buffer, host, offset, None, False)]))
         if len(self._copies) > _FEW_COPIES:  # The program may never wait for any of them.
             self._drop_ended_copies()
 
@@ -47,9 +52,7 @@ class Queue:
         relay thread makes the copy when its turn comes.
         """
         if self._last_foreign_wait is None or self._has_ended(self._last_foreign_wait):
-            self.keep(
-                cl.enqueue_copy(self.native, buffer, source, dst_offset=offset, is_blocking=False)
-            )
+            self.keep(_cl._enqueue_write_buffer, buffer, source, offset)
             return
         turn, sources = self.record(), [source]
 
@@ -61,6 +64,9 @@ class Queue:
             queue.finish()  # A blocking write has only taken the bytes. They may not have arrived.
 
         self._in_turn(copy)
+
+    def download(self, buffer: cl.Buffer, offset: int, target: memoryview) -> None:
+        self.keep(_cl._enqueue_read_buffer, buffer, target, offset)
 
     def record(self) -> Event:
         marker = cl.enqueue_marker(self.native)

@@ -47,11 +47,11 @@ def calls(backend):
     [
         ("allocate", "Buffer"),
         ("pin", "enqueue_map_buffer"),
-        ("write", "enqueue_copy"),
-        ("read", "enqueue_copy"),
+        ("write", "_cl._enqueue_write_buffer"),
+        ("read", "_cl._enqueue_read_buffer"),
         ("copy", "enqueue_copy"),
         ("peer", "enqueue_map_buffer"),
-        ("peer", "enqueue_copy"),
+        ("peer", "_cl._enqueue_write_buffer"),
         ("fill", "enqueue_fill_buffer"),
         ("convert", "Program"),
         ("gather", "Program"),
@@ -62,7 +62,8 @@ def test_a_call_that_ran_out_of_memory_can_be_repeated(calls, monkeypatch, call,
     with monkeypatch.context() as patch:
         # An upload that must wait for another device is made later, and its error fails the queue.
         patch.setattr("storage_core_opencl.queues.Event.done", lambda e: e.synchronize() or True)
-        patch.setattr(cl, entry, failing_with(cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE))
+        fail = failing_with(cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE)
+        patch.setattr(f"pyopencl.{entry}", fail)
         with pytest.raises(MemoryError, match="MEM_OBJECT_ALLOCATION_FAILURE"):
             calls[call]()
     calls[call]()
@@ -84,7 +85,9 @@ def test_a_rectangular_copy_that_ran_out_of_memory_says_so(calls, monkeypatch):
     ],
 )
 def test_only_the_codes_for_memory_are_translated(calls, monkeypatch, code, expected):
-    monkeypatch.setattr(cl, "enqueue_copy", failing_with(getattr(cl.status_code, code)))
+    monkeypatch.setattr(
+        cl._cl, "_enqueue_write_buffer", failing_with(getattr(cl.status_code, code))
+    )
     with pytest.raises(expected, match=code):
         calls["write"]()
 

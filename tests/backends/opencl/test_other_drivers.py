@@ -16,13 +16,12 @@ MIB = 2**20
 
 @pytest.fixture
 def reads_uploads_at_once(monkeypatch):
-    enqueue_copy = cl.enqueue_copy
+    write = cl._cl._enqueue_write_buffer
 
-    def eager(queue, target, source, **options):
-        snapshot = bytes(source) if isinstance(source, memoryview) else source
-        return enqueue_copy(queue, target, snapshot, **options)
+    def eager(queue, target, source, *rest, **options):
+        return write(queue, target, bytes(source), *rest, **options)
 
-    monkeypatch.setattr(cl, "enqueue_copy", eager)
+    monkeypatch.setattr(cl._cl, "_enqueue_write_buffer", eager)
 
 
 def directly(source, peer):
@@ -101,6 +100,7 @@ def late_committer(device, install_backend, monkeypatch):
 
     for name in ("enqueue_copy", "enqueue_fill_buffer"):
         monkeypatch.setattr(cl, name, committing(getattr(cl, name)))
+    monkeypatch.setattr(cl._cl, "_enqueue_write_buffer", committing(cl._cl._enqueue_write_buffer))
     monkeypatch.setattr(plugin.buffers.Handle, "free", freeing)
     monkeypatch.setattr(plugin.device, "shares_host_memory", lambda native: False)
     return f"{install_backend(plugin.OpenCLBackend)}:0"

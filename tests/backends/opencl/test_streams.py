@@ -1,5 +1,6 @@
 """The plugin's streams and events, called as the core calls them."""
 
+import sys
 import weakref
 from types import SimpleNamespace
 
@@ -129,7 +130,7 @@ def test_a_failed_copy_is_reported_to_all_who_wait_for_it(
 ):
     # PoCL aborts the process when a real event fails.
     failed = SimpleNamespace(command_execution_status=cl.status_code.OUT_OF_RESOURCES)
-    monkeypatch.setattr(cl, "enqueue_copy", lambda *args, **kwargs: failed)
+    monkeypatch.setattr(cl._cl, "_enqueue_read_buffer", lambda *args, **kwargs: failed)
     stream, follower = streams.create(), backend.capability(1, Streams).create()
     gate = hold(stream)
     handle.read(0, memoryview(bytearray(4)), stream)
@@ -168,3 +169,16 @@ def test_copies_between_devices_finish_while_the_interpreter_exits(device, peer)
         atexit.register(lambda: print(before_exit.tolist(), move_while_held(2).tolist()))
     """
     assert run_python(program).stdout == "[1, 1, 1, 1] [2, 2, 2, 2]\n"
+
+
+@pytest.mark.parametrize("call", ["read", "write"])
+def test_ctrl_c_finds_no_moment_to_drop_the_event_of_a_host_copy(streams, handle, call):
+    """Dropping it waits with the GIL held: for ever, if a thread has yet to open a gate."""
+    stream, returned, previous = streams.create(), [], sys.getprofile()
+    sys.setprofile(lambda frame, event, value: returned.append(type(value)))
+    try:
+        getattr(handle, call)(0, memoryview(bytearray(4)), stream)
+    finally:
+        sys.setprofile(previous)
+    stream.synchronize()
+    assert cl.NannyEvent not in returned
