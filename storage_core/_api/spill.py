@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from functools import partial
 
 from storage_core._api.array import BaseArray
 from storage_core._base.locks import may_wait
@@ -48,8 +49,12 @@ def spill(x: object, *, discard: bool = False) -> None:
     if discard:
         for view in chosen:
             _require_whole(view)
-    access = Access((), tuple(map(whole_of, allocations)))
-    guarded(access, _discard if discard else _move_out, allocations, access, bring_back=False)
+    step = _discard if discard else _move_out
+    while True:
+        access = Access((), tuple(map(whole_of, allocations)))
+        if not (allocations := guarded(access, step, allocations, access, bring_back=False)):
+            return
+        time.sleep(0.001)  # With no guard, for which a finalizer on that thread may wait.
 
 
 def prefetch(x: object) -> None:
@@ -69,32 +74,31 @@ def prefetch(x: object) -> None:
             stream.record()  # This starts all the uploads.
 
 
-def _move_out(allocations: list[Allocation], access: Access) -> None:
+def _move_out(allocations: list[Allocation], access: Access) -> list[Allocation]:
+    """Return those that another thread is moving too."""
     for allocation in allocations:
         spilling.track(allocation).is_wanted = False
-    while True:
-        allocations = [one for one in allocations if _is_affected(whole_of(one), False)]
-        spilling.move_out(allocations, access, back_up)
-        allocations = [one for one in allocations if one.block.size or _others(one, access)]
-        if not allocations:
-            return
-        for allocation in allocations:
-            _require_movable(allocation)  # An export takes no guard, so one may be new.
-            if any(g.is_this_threads() or not may_wait() for g in _others(allocation, access)):
-                raise _refusal(allocation, "a call that is still running is using it")
-        time.sleep(0.001)  # Another thread is moving it too.
+    allocations = [one for one in allocations if _is_affected(whole_of(one), False)]
+    spilling.move_out(allocations, access, partial(back_up, by_hand=True))
+    left = [one for one in allocations if one.block.size or _others(one, access)]
+    for allocation in left:
+        _require_movable(allocation)  # An export takes no guard, so one may be new.
+        if any(g.is_this_threads() or not may_wait() for g in _others(allocation, access)):
+            raise _refusal(allocation, "a call that is still running is using it")
+    return left
 
 
 def _others(allocation: Allocation, access: Access) -> list[GuardSet]:
     return [guards for guards in holders_of(allocation) if guards is not access]
 
 
-def _discard(allocations: list[Allocation], access: Access) -> None:
+def _discard(allocations: list[Allocation], access: Access) -> list[Allocation]:
     for allocation in allocations:
         may_leave = _has_tier_below(allocation) or spilling.is_spilled(allocation)
         uses = spilling.track(allocation).uses if may_leave else 0
         if not (may_leave and spilling.give_up_block(allocation, Zeros(), access, uses)):
             fill(whole_of(allocation), b"\0")
+    return []
 
 
 def _views_in(x: object, call: str) -> list[StridedView]:
@@ -111,9 +115,8 @@ def _views_in(x: object, call: str) -> list[StridedView]:
 
 def _is_affected(view: StridedView, discard: bool) -> bool:
     allocation = view.allocation
-    is_clean = allocation.residency is not None and allocation.residency.backing is not None
     return bool(whole_of(allocation).nbytes) and (
-        discard or is_clean or _has_tier_below(allocation)
+        discard or spilling.is_clean(allocation) or _has_tier_below(allocation)
     )
 
 

@@ -131,6 +131,8 @@ def set_limit(
         )
     if context.is_host:
         backings.disk = _disk(spill_dir) if spill else None
+        for other in list(tiers.values()):
+            spilling.drop_spares(other, tier.in_use() - nbytes)
     was_spilling, tier.back_up = tier.back_up is not None, backings.back_up if spill else None
     if spill and not was_spilling:
         for allocation in [*tier.allocations(), *(_host_allocations() if context.is_host else ())]:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from storage_core._copy import routes, streaming, transfers
+from storage_core._copy import routes, staging, streaming, transfers
 from storage_core._copy.filling import repeat
 from storage_core._copy.operations import copy, copy_resident
 from storage_core._memory.allocation import Allocation, Backing
@@ -20,6 +21,8 @@ from storage_core.errors import OutOfMemoryError
 
 if TYPE_CHECKING:
     from storage_core._copy.spill_files import Disk
+
+_STAGING_CHUNKS = 3  # How many buffers one copy may hold at once.
 
 disk: Disk | None = None
 """Where the host spills to, if it does."""
@@ -75,12 +78,12 @@ class OnDisk:
         transfers.report("disk", target.context.device, nbytes, began)
 
 
-def back_up(allocations: list[Allocation]) -> list[Backing]:
+def back_up(allocations: list[Allocation], by_hand: bool = False) -> list[Backing]:
     """Copy allocations to the tier below. All downloads are queued before any is waited for."""
     backings: list[Backing] = []
     try:
         for allocation in allocations:
-            backings.append(_back_up(allocation))
+            backings.append(_back_up(allocation, by_hand))
         for backing in reversed(backings):
             if backing.host_copy is not None:
                 wait_for(None, whole_of(backing.host_copy), write=False, replace=False)
@@ -92,7 +95,7 @@ def back_up(allocations: list[Allocation]) -> list[Backing]:
     return backings
 
 
-def _back_up(allocation: Allocation) -> Backing:
+def _back_up(allocation: Allocation, by_hand: bool) -> Backing:
     context, whole, below = allocation.context, whole_of(allocation), disk
     if track(allocation).is_blank:
         return Zeros()
@@ -101,14 +104,17 @@ def _back_up(allocation: Allocation) -> Backing:
         return Predicted()
     if allocation.block.exported and not context.is_host:
         context.synchronize()  # Another library's kernels may outlive its array.
-    # What would take most of the host's room passes it by.
-    if below is not None and (context.is_host or whole.nbytes > tiers[host_context()].limit // 2):
-        return OnDisk(allocation, below)
-    try:
+    host = tiers[host_context()]
+    if below is None:
+        # A limit leaves the host room for staging, or nothing could be loaded or saved any more.
+        needed = whole.nbytes + _STAGING_CHUNKS * staging.chunk_bytes()
+        if not by_hand and host.in_use() + needed > host.limit:
+            allocate_scratch(host.context, needed).release()
         return _download(whole)
-    except OutOfMemoryError:
-        if below is None:
-            raise
+    # What would take most of the host's room passes it by.
+    if not context.is_host and whole.nbytes <= host.limit // 2:
+        with suppress(OutOfMemoryError):
+            return _download(whole)
     return OnDisk(allocation, below)
 
 

@@ -12,7 +12,7 @@ from storage_core._interop.arrays import to_array
 from storage_core._interop.exportable import to_numpy
 from storage_core._memory.view import StridedView
 from storage_core._placement.access import while_reading
-from storage_core._placement.spilling import is_spilled
+from storage_core._placement.spilling import is_clean
 
 # Bounds the host copy of elements that are strided or on a device.
 _PIECE_BYTES = 16 * MIB
@@ -34,10 +34,8 @@ def stored_form(view: StridedView) -> tuple[StridedView, Axes]:
 
 
 def is_in_place(view: StridedView) -> bool:
-    """Say whether `host_bytes` needs no copy."""
-    return (
-        view.allocation.context.is_host and view.is_contiguous and not is_spilled(view.allocation)
-    )
+    """Say whether `host_bytes` gives the memory itself, which would cost it any backing."""
+    return view.allocation.context.is_host and view.is_contiguous and not is_clean(view.allocation)
 
 
 def host_bytes(view: StridedView, *, copy: bool = False) -> memoryview:

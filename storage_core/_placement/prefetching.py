@@ -18,6 +18,7 @@ from storage_core._memory.guards import claim_to, holding
 from storage_core._placement.returning import use_soon
 from storage_core._placement.spilling import backing_if_spilled, guard_on_no_bytes, track
 from storage_core._placement.tiers import tiers
+from storage_core.errors import OutOfMemoryError
 
 _waiting: deque[tuple[ref[Allocation], Context]] = deque()
 _thread: threading.Thread | None = None
@@ -64,6 +65,12 @@ def _read_in_turn(allocation: Allocation | None) -> None:
 def _read_if_wanted(allocation: Allocation) -> None:
     residency = track(allocation)
     if residency.is_wanted:
-        with suppress(Exception):
+        try:
             use_soon(allocation)
+        except OutOfMemoryError:  # Each of the others would run the cycle collector in vain too.
+            for reference, _ in _waiting.copy():
+                if (other := reference()) is not None and other.context is allocation.context:
+                    track(other).is_wanted = False
+        except Exception:
+            pass
         residency.is_wanted = False

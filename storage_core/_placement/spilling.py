@@ -22,6 +22,11 @@ def is_spilled(allocation: Allocation) -> bool:
     return allocation.residency is not None and allocation.residency.away is not None
 
 
+def is_clean(allocation: Allocation) -> bool:
+    """Say whether a backing has its bytes, so that it is spilled or could be without a copy."""
+    return allocation.residency is not None and allocation.residency.backing is not None
+
+
 def backing_if_spilled(allocation: Allocation) -> Backing | None:
     """Return where to read an allocation that has no block. The caller holds a guard."""
     residency = allocation.residency
@@ -130,13 +135,13 @@ def evict(tier: Tier, nbytes: int, only_clean: bool = False) -> bool:
         if refusal is not None and not freed:
             raise refusal
     finally:
-        refusal = None
+        is_refused, refusal = refusal is not None, None
         for allocation in passed_over:
             if allocation.block.size:
                 residency = track(allocation)
-                # What is exported would otherwise be looked at first every time.
-                due = queue.clock if obstacle_to(allocation) else residency.due
-                queue.push(allocation, residency, due)
+                # What cannot leave would otherwise be looked at first every time.
+                is_stuck = is_refused or obstacle_to(allocation)
+                queue.push(allocation, residency, queue.clock if is_stuck else residency.due)
     return freed > 0
 
 

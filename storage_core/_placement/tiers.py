@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable
 from typing import TypeAlias
 from weakref import WeakSet, ref
@@ -21,7 +22,7 @@ class Tally:
     """A number of bytes, to which each `Share` adds for as long as it lives."""
 
     def __init__(self) -> None:
-        self.changes: list[int] = []  # A finalizer may take no lock, but may append.
+        self.changes: deque[int] = deque()  # A finalizer may take no lock, but may append.
         self._total = 0
 
     def total(self) -> int:

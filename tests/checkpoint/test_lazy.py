@@ -3,6 +3,7 @@
 import gc
 import io
 import os
+import pickle
 
 import numpy as np
 import pytest
@@ -241,3 +242,23 @@ def test_weights_of_a_few_sizes_take_turns_in_the_same_blocks(path):
     assert sc.memory_stats("cpu").misses - before.misses < 100
     # Least recently used would read all 720 KiB, and no rule could manage with less than 480.
     assert np.mean(read) < 0.8 * 720 * 1024
+
+
+@pytest.mark.parametrize("read", [lambda x: pickle.dumps(x, 5), lambda x: x.__dask_tokenize__()])
+def test_to_pickle_or_hash_one_is_not_to_write_it(path, read):
+    sc.save(path, ARRAYS)
+    matrix = sc.load(path, lazy=True)["matrix"]
+    use(matrix)
+    read(matrix)
+    sc.spill(matrix)
+    assert matrix.is_spilled
+
+
+def test_prefetch_gives_up_at_the_first_that_does_not_fit(path):
+    sc.save(path, {str(n): noise((1024,), "uint8") for n in range(40)})
+    weights = sc.load(path, lazy=True)
+    sc.set_limit("cpu", 1024)
+    refusals = gc.get_stats()[-1]["collections"]  # Each costs a full collection.
+    sc.prefetch(weights)
+    sc.synchronize("cpu")
+    assert gc.get_stats()[-1]["collections"] - refusals < 20

@@ -84,9 +84,9 @@ def test_pinned_host_copies_are_under_the_host_limit(install_backend):
     layers = []
     with pytest.raises(sc.OutOfMemoryError, match="limit"):
         layers.extend(sc.full(256 * KIB, n, "uint8", device) for n in range(80))
-    assert (len(layers), sc.memory_stats(device).disk_bytes) == (8, 0)
+    assert (len(layers), sc.memory_stats(device).disk_bytes) == (7, 0)  # Staging keeps its room.
     assert host_bytes(device) <= limit
-    assert [set(layer.to_numpy()) for layer in layers] == [{n} for n in range(8)]
+    assert [set(layer.to_numpy()) for layer in layers] == [{n} for n in range(7)]
 
 
 def test_staging_shrinks_to_fit_a_small_limit(device):
@@ -284,3 +284,32 @@ def test_the_system_can_take_back_an_idle_cache_and_only_that():
         time.sleep(0.05)
     assert 60 * MIB <= offered() - before <= 64 * MIB
     assert live.to_numpy().all()
+
+
+@pytest.mark.parametrize("spill", [False, True])
+def test_a_lower_host_limit_drops_the_copies_of_what_has_come_back(install_backend, spill):
+    device = Spy(install_backend, *EVERYTHING).first
+    layers = [sc.full(64 * KIB, n, "uint8", device) for n in range(8)]
+    limit = limit_the_host(MIB) - MIB + 128 * KIB
+    sc.spill(layers)
+    sc.prefetch(layers)
+    sc.set_limit("cpu", limit, spill=spill)
+    assert host_bytes(device) <= limit
+    assert sc.memory_stats(device).disk_bytes == 0
+
+
+def test_lazy_weights_still_take_turns_once_the_host_is_full(install_backend, tmp_path):
+    device, path = Spy(install_backend, *EVERYTHING).first, tmp_path / "w.safetensors"
+    sc.save(path, {str(n): np.full(1024, n, "float32") for n in range(200)})
+    sc.set_limit(device, 512 * KIB, spill=True)
+    limit_the_host(128 * KIB)
+    cache = [sc.full(4 * KIB, 7, "uint8", device) for _ in range(100)]
+    weights = sc.load(path, device, lazy=True)
+    refusals = gc.get_stats()[-1]["collections"]  # Each costs a full collection.
+    for weight in [*weights.values()] * 2:
+        with weight.native(write=False):
+            pass
+    assert gc.get_stats()[-1]["collections"] - refusals < 20
+    sc.save(path, {"cache": cache[0], "last": cache[-1], "weight": weights["9"]})
+    saved = sc.load(path)
+    assert (saved["cache"][0].item(), saved["weight"][0].item()) == (7, 9)

@@ -15,6 +15,7 @@ import pytest
 import storage_core as sc
 from storage_core import backend
 from storage_core._memory.garbage import collect_garbage
+from storage_core._placement import spilling
 from storage_core._placement.devices import host_context
 from storage_core._placement.tiers import tiers
 from storage_core.testing.samples import noise
@@ -455,3 +456,24 @@ def test_a_scattered_download_into_pinned_memory_does_not_wait(install_backend, 
         expected[:, ::2, 1:] = data[:, 4:, :5]
     assert not [name for name in spy.calls if name.endswith("synchronize")]
     assert pinned.tobytes() == expected.tobytes()
+
+
+def test_a_finalizer_in_the_middle_of_a_move_can_read_what_spill_is_waiting_for(install_backend):
+    device = Spy(install_backend).first
+    (storage,) = layers_on(device, 1)
+    sc.set_limit(device, 4 * KIB, spill=True)
+    tier = tiers[storage._view.allocation.context]
+    back_up, spiller = tier.back_up, threading.Thread(target=sc.spill, args=(storage,), daemon=True)
+
+    def with_a_finalizer(allocations):
+        if spiller.ident is None:
+            spiller.start()
+            spiller.join(0.05)
+            with storage.native(write=False, timeout=2):
+                pass
+        return back_up(allocations)
+
+    tier.back_up = with_a_finalizer
+    spilling.evict(tier, 1)
+    spiller.join()
+    assert (storage.is_spilled, set(storage.tolist())) == (True, {0})
