@@ -42,6 +42,7 @@ def serving_s3(weed, folder):
         # Without these it would listen on the outer address, and report to its makers.
         *("-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false"),
         *("-s3.ip.bind=127.0.0.1", "-master.volumeSizeLimitMB=256"),
+        "-volume.max=64",  # The default of 8 is too little room for the benchmark of saving.
         *(f"{flag}={port}" for flag, port in ports.items()),
     ]
     options = {
