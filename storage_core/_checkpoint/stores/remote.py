@@ -16,7 +16,7 @@ from storage_core._checkpoint.sources.base import as_os_error, without_secrets
 from storage_core._checkpoint.stores.base import Store, Write
 
 _PART_BYTES, _MOST_PARTS = 16 * MIB, 10_000
-_BUFFERED_BYTES = 96 * MIB
+_BUFFERED_BYTES = 64 * MIB  # The client copies each part as it sends it.
 
 
 class RemoteStore(Store):
