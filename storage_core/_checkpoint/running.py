@@ -16,11 +16,11 @@ from typing import Any, Generic, TypeAlias, TypeVar
 
 from storage_core._base import fork
 from storage_core._base.locks import lock
-from storage_core._checkpoint.snapshots import Snapshot
+from storage_core._checkpoint.snapshots import Snapshot, access_to
 from storage_core._checkpoint.text import quoted
 from storage_core._checkpoint.writing import File, Progress, Sender
 from storage_core._interop.data import release_on_error
-from storage_core._placement.access import Access, guarded
+from storage_core._placement.access import guarded
 from storage_core.errors import InvalidArgumentError, OutOfMemoryError
 
 T = TypeVar("T")
@@ -89,9 +89,7 @@ def run(
         if background:
             return _start(turn, earlier, _snapshot(files), work, progress)
         _wait_for(earlier)
-        # One guard over all of them makes the files hold the values of one moment.
-        access = Access(reads=tuple([view for file in files for view in file.body]), writes=())
-        return guarded(access, work, files, Sender(files, progress), bring_back=False)
+        return guarded(access_to(files), work, files, Sender(files, progress), bring_back=False)
     finally:
         if not turn.is_in_background:
             turn.end()

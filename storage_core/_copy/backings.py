@@ -22,8 +22,6 @@ from storage_core.errors import OutOfMemoryError
 if TYPE_CHECKING:
     from storage_core._copy.spill_files import Disk
 
-_STAGING_CHUNKS = 3  # How many buffers one copy may hold at once.
-
 disk: Disk | None = None
 """Where the host spills to, if it does."""
 
@@ -104,15 +102,12 @@ def _back_up(allocation: Allocation, by_hand: bool) -> Backing:
         return Predicted()
     if allocation.block.exported and not context.is_host:
         context.synchronize()  # Another library's kernels may outlive its array.
-    host = tiers[host_context()]
     if below is None:
-        # A limit leaves the host room for staging, or nothing could be loaded or saved any more.
-        needed = whole.nbytes + _STAGING_CHUNKS * staging.chunk_bytes()
-        if not by_hand and host.in_use() + needed > host.limit:
-            allocate_scratch(host.context, needed).release()
+        if not by_hand:  # A limit that filled the host would leave no way to load or save.
+            staging.require_room(whole.nbytes)
         return _download(whole)
     # What would take most of the host's room passes it by.
-    if not context.is_host and whole.nbytes <= host.limit // 2:
+    if not context.is_host and whole.nbytes <= tiers[host_context()].limit // 2:
         with suppress(OutOfMemoryError):
             return _download(whole)
     return OnDisk(allocation, below)

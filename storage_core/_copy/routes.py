@@ -103,7 +103,7 @@ def _to_host(device: DeviceContext, target: StridedView, source: StridedView, fl
 def _staged_download(device: DeviceContext, target: StridedView, source: StridedView) -> None:
     """The device fills one half of a staging buffer while the host empties the other."""
     half = staging.chunk_bytes() // 2
-    with staging.host_buffer(device, source.nbytes) as buffer:
+    with staging.host_buffer(device, min(source.nbytes, 2 * half)) as buffer:
 
         def half_for(offset: int) -> StridedView:
             return buffer.part(offset % (2 * half), min(half, source.nbytes - offset))

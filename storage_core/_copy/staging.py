@@ -27,6 +27,7 @@ CHUNK_BYTES = 8 * MIB
 """The largest staging buffer with no limit on the host. A longer transfer is cut into chunks."""
 MOST_CHUNKS = STAGING_BYTES // CHUNK_BYTES
 
+_CHUNKS_OF_A_COPY = 4
 _SMALLEST_BYTES = 4096
 _SMALLEST_CHUNK = 8192  # This holds the largest block of an encoding, and two decoded copies.
 
@@ -86,6 +87,14 @@ def buffers_with_room(nbytes: int) -> int:
     """Return how many buffers of this size leave half of what is free under the host's limit."""
     tier = tiers[host_context()]
     return max((tier.limit - tier.in_use()) // (2 * buffer_size(nbytes)), 1)
+
+
+def require_room(nbytes: int) -> None:
+    """Make room under the host's limit for `nbytes` and for the buffers of one copy beside them."""
+    tier = tiers[host_context()]
+    needed = nbytes + _CHUNKS_OF_A_COPY * chunk_bytes()
+    if tier.in_use() + needed > tier.limit:
+        allocate_scratch(tier.context, needed).release()
 
 
 def buffer_size(nbytes: int) -> int:

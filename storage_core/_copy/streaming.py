@@ -56,11 +56,17 @@ def receive(target: StridedView, read: Read, *, in_place: bool) -> None:
             copy(part, buffer, routes.OWN_BUFFER)
 
 
+def is_sent_in_place(view: StridedView) -> bool:
+    return (
+        view.allocation.context.is_host and view.is_contiguous and not is_spilled(view.allocation)
+    )
+
+
 def send(source: StridedView, write: Callable[[memoryview], object]) -> None:
     """Pass the packed elements of a view to `write` in chunks. The caller holds a guard on it."""
     context = source.allocation.context
     for piece in source.pieces(staging.chunk_bytes()):
-        if context.is_host and piece.is_contiguous and not is_spilled(source.allocation):
+        if is_sent_in_place(piece):
             wait_for(None, piece, write=False, replace=False)
             write(piece.memory())
             continue

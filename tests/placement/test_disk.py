@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import storage_core as sc
-from storage_core._copy import spill_files
+from storage_core._copy import spill_files, staging
 from storage_core._placement.devices import host_context
 from storage_core._placement.tiers import tiers
 from storage_core.testing.samples import noise
@@ -84,9 +84,10 @@ def test_pinned_host_copies_are_under_the_host_limit(install_backend):
     layers = []
     with pytest.raises(sc.OutOfMemoryError, match="limit"):
         layers.extend(sc.full(256 * KIB, n, "uint8", device) for n in range(80))
-    assert (len(layers), sc.memory_stats(device).disk_bytes) == (7, 0)  # Staging keeps its room.
+    count = 4 + max(MIB - 4 * staging.chunk_bytes(), 0) // (256 * KIB)  # Staging keeps its room.
+    assert (len(layers), sc.memory_stats(device).disk_bytes) == (count, 0)
     assert host_bytes(device) <= limit
-    assert [set(layer.to_numpy()) for layer in layers] == [{n} for n in range(7)]
+    assert [set(layer.to_numpy()) for layer in layers] == [{n} for n in range(count)]
 
 
 def test_staging_shrinks_to_fit_a_small_limit(device):
@@ -313,3 +314,22 @@ def test_lazy_weights_still_take_turns_once_the_host_is_full(install_backend, tm
     sc.save(path, {"cache": cache[0], "last": cache[-1], "weight": weights["9"]})
     saved = sc.load(path)
     assert (saved["cache"][0].item(), saved["weight"][0].item()) == (7, 9)
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_host_tensors_that_fill_the_limit_are_saved_with_those_on_disk(tmp_path, background):
+    path = tmp_path / "w.safetensors"
+    sc.set_limit("cpu", 0, spill=True)  # Out with what other tests still hold.
+    limit_the_host(MIB, spill=True)
+    layers = {str(n): sc.full(128 * KIB, n, "uint8") for n in range(20)}
+    saving = sc.save(path, layers, background=background)
+    if background:
+        saving.result()
+    assert [sc.load(path)[name][-1].item() for name in ("0", "19")] == [0, 19]
+
+
+def test_a_staged_download_shrinks_to_fit_a_small_limit(install_backend):
+    data = noise(4 * MIB, "uint8")
+    resident = sc.asstorage(data, device=Spy(install_backend, *EVERYTHING, stage_from=1).first)
+    limit_the_host(MIB)
+    assert np.array_equal(resident.to_numpy(), data)
