@@ -13,6 +13,7 @@ from storage_core._base.locks import lock
 from storage_core._memory.allocation import Allocation, Residency
 from storage_core._placement.allocating import allocate_like, announce
 from storage_core._placement.tiers import tiers
+from storage_core.errors import OutOfMemoryError
 
 Fill: TypeAlias = Callable[[Allocation], object]
 """Writes every byte of a new block."""
@@ -33,7 +34,12 @@ def use(allocation: Allocation, write: bool, fill: Fill | None = None) -> bool:
         residency.backing, residency.is_blank = None, False
     tier = tiers[allocation.context]
     if tier.back_up is not None:
-        tier.queue.push(allocation, residency, tier.queue.expect_next_use(residency))
+        due = tier.queue.expect_next_use(residency)
+        if 2 * residency.counted > tier.limit:
+            # Its return would push out whatever took its place. So it stays until it has been
+            # idle for clearly longer than the others are between their uses.
+            due = tier.queue.clock + residency.interval // 32
+        tier.queue.push(allocation, residency, due)
     return has_returned and fill is not None
 
 
@@ -52,7 +58,12 @@ def _bring_back(allocation: Allocation, residency: Residency, fill: Fill | None)
     finalizer, backing, tier = allocation.finalizer, residency.backing, tiers[allocation.context]
     if backing is None:
         return False
-    home = allocate_like(allocation)
+    try:
+        home = allocate_like(allocation)
+    except OutOfMemoryError:
+        if residency.away is None:  # The room went to that thread's block.
+            return False
+        raise
     assert finalizer is not None
     assert home.finalizer is not None
     try:

@@ -224,8 +224,9 @@ def _lend(value: Any, write: bool, loans: list[_Loan]) -> Any:
         if 0 < 2 * nbytes <= storage.nbytes:  # Such as one expert of many.
             start, offset = offset * like.itemsize, 0
             storage = storage.slice(start, nbytes).clone()
-    # On a card, this orders torch's current stream after the upload.
-    plain = from_dlpack(storage).view(like.dtype).as_strided(shape, strides, offset)
+    # On a card torch must ask, which orders its current stream after the upload.
+    export = storage.__dlpack__(max_version=(1, 0)) if storage.is_cpu else storage
+    plain = from_dlpack(export).view(like.dtype).as_strided(shape, strides, offset)
     _copy_signs(plain, like)
     loans.append(_Loan(value, plain, start))
     return plain

@@ -4,6 +4,8 @@ import gc
 import io
 import os
 import pickle
+import threading
+import time
 
 import numpy as np
 import pytest
@@ -262,3 +264,53 @@ def test_prefetch_gives_up_at_the_first_that_does_not_fit(path):
     sc.prefetch(weights)
     sc.synchronize("cpu")
     assert gc.get_stats()[-1]["collections"] - refusals < 20
+
+
+def test_a_tensor_of_over_half_the_limit_stays_while_it_is_part_of_the_loop(tmp_path):
+    shapes = {f"layer{n}": 2**16 for n in range(64)} | {"head": 2**20}
+    sc.save(
+        path := tmp_path / "m.safetensors", {n: sc.zeros(s, "uint8") for n, s in shapes.items()}
+    )
+    gc.collect()
+    sc.set_limit("cpu", sc.memory_stats("cpu").allocated_bytes + 3 * 2**19, spill=True)
+    *layers, head = sc.load(path, lazy=True).values()
+
+    stayed = []
+    for _ in range(8):
+        for layer in layers:
+            use(layer)
+        stayed.append(not head.is_spilled)
+        use(head)
+    assert all(stayed[3:])
+
+    for layer in layers[:16] * 20:
+        use(layer)
+    assert head.is_spilled
+    assert not any(layer.is_spilled for layer in layers[:16])
+
+
+def test_an_export_needs_no_room_beside_a_prefetch_of_the_same_tensor():
+    class Slow(io.BytesIO):
+        reading = None
+
+        def wait(self):
+            if self.reading is not None and not self.reading.is_set():
+                self.reading.set()
+                time.sleep(0.1)
+
+        def read(self, *arguments):
+            self.wait()
+            return super().read(*arguments)
+
+        def readinto(self, buffer):
+            self.wait()
+            return super().readinto(buffer)
+
+    sc.save(file := Slow(), {"w": sc.full(MIB, 7, "uint8")})
+    file.seek(0)
+    gc.collect()
+    sc.set_limit("cpu", sc.memory_stats("cpu").allocated_bytes + 3 * MIB // 2, spill=True)
+    tensor, file.reading = sc.load(file, lazy=True)["w"], threading.Event()
+    sc.prefetch(tensor)
+    assert file.reading.wait(30)
+    assert (tensor.numpy() == 7).all()
