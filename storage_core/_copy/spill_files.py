@@ -41,7 +41,7 @@ class _Child:
     forks: float = math.inf
 
 
-_files: weakref.WeakSet[_File] = weakref.WeakSet()
+_files: weakref.WeakValueDictionary[tuple[Path, int], _File] = weakref.WeakValueDictionary()
 _children: list[_Child] = []
 _forks = 0
 _forking = threading.local()
@@ -58,7 +58,7 @@ class _File:
         self._end = 0
         self._free: dict[int, list[int]] = {}  # The starts of free ranges, by size.
         self._dropped: list[_Range] = []
-        _files.add(self)
+        _files[folder, self.process] = self
 
     def take(self, nbytes: int) -> _Range:
         size = nbytes + -nbytes % _PAGE
@@ -140,10 +140,8 @@ class Disk:
             ) from error
 
     def allocate(self, nbytes: int) -> Extent:
-        place = self.folder, os.getpid()
         try:
-            file = next((one for one in _files.copy() if (one.folder, one.process) == place), None)
-            return Extent(file or _File(self.folder), nbytes)
+            return Extent(_files.get((self.folder, os.getpid())) or _File(self.folder), nbytes)
         except OSError as error:
             raise _no_room(self.folder, nbytes, error) from error
 

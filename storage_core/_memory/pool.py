@@ -237,7 +237,7 @@ class Pool:
                 newest = bucket[-1]
                 if _is_reusable_on(newest, stream) and _remove(bucket, newest):
                     return newest
-                for block in list(islice(bucket, _MOST_POLLS)):
+                for block in _first(bucket, _MOST_POLLS):
                     if _is_reusable_on(block, stream) and _remove(bucket, block):
                         return block
             if size >= min(largest, self._largest):
@@ -276,7 +276,7 @@ class Pool:
         heads: list[Block] = []
         for size, bucket in list(self._buckets.items()):
             if above < size <= up_to:
-                heads += islice(bucket, count)
+                heads += _first(bucket, count)
         return heads
 
     def _oldest(self, count: int) -> list[Block]:
@@ -318,6 +318,13 @@ class Pool:
                         freed += block.size
                         frees.callback(self._context.call_once, block.owner.free)
         return freed
+
+
+def _first(bucket: deque[Block], count: int) -> list[Block]:
+    try:
+        return list(islice(bucket, count))
+    except RuntimeError:  # A finalizer changed the bucket as the iterator was made.
+        return list(islice(bucket.copy(), count))
 
 
 def _remove(bucket: deque[Block], block: Block) -> bool:

@@ -1,6 +1,7 @@
 """Memory stays valid for finalizers: in a dead reference cycle, and at interpreter exit."""
 
 import gc
+import itertools
 
 import numpy as np
 import pytest
@@ -198,3 +199,18 @@ def test_a_finalizer_in_the_cycle_of_an_owner_gets_a_typed_error():
     Wrapper(np.full(COUNT, 7, "int32"), read)
     gc.collect()
     assert seen == [sc.BorrowError]
+
+
+def test_a_finalizer_may_allocate_while_the_pool_looks_through_its_cache(monkeypatch):
+    def with_a_finalizer(bucket, count):
+        iterator = itertools.islice(bucket, count)
+        monkeypatch.undo()
+        taken.append(sc.empty(COUNT, "uint8", "meta"))
+        return iterator
+
+    sc.empty_cache("meta")
+    taken = [sc.empty(COUNT, "uint8", "meta") for _ in range(3)]
+    taken.clear()
+    monkeypatch.setattr("storage_core._memory.pool.islice", with_a_finalizer)
+    sc.empty_cache("meta")
+    assert (len(taken), sc.memory_stats("meta").cached_bytes) == (1, 0)
