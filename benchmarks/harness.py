@@ -19,7 +19,7 @@ import re
 import statistics
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
@@ -37,10 +37,14 @@ A ratio is the fastest peer's time over ours: above 1x we are faster.
 
 @dataclass(frozen=True)
 class Job:
-    """A call to time. If there is a `setup`, it runs untimed before every call."""
+    """A call to time. If there is a `setup`, it runs untimed before every call.
+
+    The cycle collector is off meanwhile, unless it `collects`: for work that keeps it busy.
+    """
 
     call: Callable[[], object]
     setup: Callable[[], object] | None = None
+    collects: bool = False
 
 
 @dataclass(frozen=True)
@@ -104,16 +108,18 @@ def _wait_until_idle():
 
 def _time_job(job, calls):
     if not job.setup:
-        return _time_calls(job.call, calls)
+        return _time_calls(job, calls)
     seconds = []
     for _ in range(calls):
         job.setup()
-        seconds.append(_time_calls(job.call, 1))
+        seconds.append(_time_calls(job, 1))
     return statistics.fmean(seconds)
 
 
-def _time_calls(call, calls):
-    gc.disable()
+def _time_calls(job, calls):
+    call = job.call
+    if not job.collects:
+        gc.disable()
     try:
         start = time.perf_counter()
         for _ in range(calls - 1):
@@ -146,7 +152,7 @@ class Report:
         """
         jobs = {"ours": ours, **peers}
         if cold:
-            jobs["cold"] = Job(ours, setup=cold)
+            jobs["cold"] = replace(ours if isinstance(ours, Job) else Job(ours), setup=cold)
         timings = measure(jobs, rounds=rounds)
         theirs = {name: timings[name] for name in peers}
         self.ratio(work, timings["ours"], theirs, target=target)

@@ -2,18 +2,19 @@
 
 import os
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 import storage_core as sc
-from benchmarks.harness import MIB, measure
+from benchmarks.harness import MIB, Job, measure
 from benchmarks.operands import OPENCL
 from tests.support.parts import SMOLLM, need_checkpoint, need_model_folder
 from tests.support.processes import ROOT, run_python
 
 PEAK = """
-import re
+import ctypes, re
 from pathlib import Path
 import storage_core as sc
 
@@ -23,6 +24,7 @@ def status(field, file="status"):
 device = {device!r}
 {prepare}
 sc.empty_cache()
+ctypes.CDLL(None).malloc_trim(0)  # Or the work could grow unseen, into memory that was freed.
 Path("/proc/self/clear_refs").write_text("5")
 before, written = status("VmRSS"), status("wchar", "io")
 sc.set_limit(device, {device_limit}, spill=True)
@@ -56,9 +58,13 @@ def run(report):
         report.figure(f"written data on {device}", (peak - limits) / MIB, "MiB", at_most=64)
     third = os.path.getsize(path) // 3
     prepare = ENGINE.format(folder=str(need_model_folder(SMOLLM)), limit=third)
-    peak, written = peak_of(OPENCL, prepare, "assert reply() == expected", third, 32 * MIB)
+    work = "assert reply() == expected"
+    peak, written = peak_of(OPENCL, prepare, work, third, 32 * MIB)
+    _, anyway = peak_of(OPENCL, prepare, work, None, None)  # A driver writes as it builds kernels.
     report.figure("the example engine, on a third", (peak - third) / MIB - 32, "MiB", at_most=64)
-    report.figure("what it writes to files", written / MIB, "MiB", at_most=1)
+    report.figure(
+        "what the limits make it write to files", (written - anyway) / MIB, "MiB", at_most=1
+    )
 
     report.section("Lazy tensors and the disk")
     try:
@@ -130,7 +136,7 @@ def lazy_load(report):
         files = {count: Path(folder, str(count)) for count in (10_000, 100_000)}
         for count, file in files.items():
             sc.save(file, dict.fromkeys(map(str, range(count)), sc.zeros(4)))
-        jobs = {count: lambda f=file: sc.load(f, lazy=True) for count, file in files.items()}
+        jobs = {n: Job(partial(sc.load, f, lazy=True), collects=True) for n, f in files.items()}
         few, many = measure(jobs, rounds=5).values()
     work = "a lazy load of 100,000 tensors, over 10,000"
     report.figure(work, many.median / few.median, "x", at_most=13, detail=f"{few}, then {many}")

@@ -8,6 +8,7 @@ import traceback
 
 from storage_core._base.locks import may_wait
 from storage_core._base.sizes import format_bytes
+from storage_core._memory import heap
 from storage_core._memory.block import Block
 from storage_core._memory.garbage import collect_garbage
 from storage_core._memory.guards import holders_of
@@ -31,6 +32,8 @@ def take_block(tier: Tier, pool: Pool, nbytes: int, size: int) -> Block:
             block = pool.reuse(nbytes, size, tier.limit == UNLIMITED)
             if block is None and pool.wait_to_reuse(size):
                 continue
+            if block is None and tier.limit != UNLIMITED and tier.context.write_mapping is not None:
+                heap.expect(size)  # This device's memory is the host's.
             try:
                 block = block or pool.create(nbytes, size, shortage.fits)
             except OutOfMemoryError as error:
