@@ -14,7 +14,7 @@ import safetensors.torch
 import torch
 
 import storage_core as sc
-from benchmarks.harness import MIB
+from benchmarks.harness import MIB, Job
 from benchmarks.operands import OPENCL, opencl_queue
 from tests.checkpoint.models import write_smollm_gguf
 from tests.checkpoint.servers import serving, serving_apart
@@ -139,8 +139,8 @@ def tiny_tensors(report, _, file):
     safetensors.numpy.save_file(arrays, file)
     report.compare(
         "50,000 tiny tensors",
-        lambda: sc.load(file),
-        {"numpy": lambda: safetensors.numpy.load_file(file)},
+        Job(lambda: sc.load(file), collects=True),
+        {"numpy": Job(lambda: safetensors.numpy.load_file(file), collects=True)},
         target=1,
         cold=sc.empty_cache,
     )

@@ -9,12 +9,13 @@ from time import perf_counter
 
 from storage_core._base import layout
 from storage_core._base.dtypes import DType
-from storage_core._checkpoint.chunks import Job
+from storage_core._checkpoint.chunks import Job, is_at_hand, lies_ready
 from storage_core._checkpoint.formats.entries import Entry, sources_of
+from storage_core._checkpoint.formats.pieces import Pieces
 from storage_core._checkpoint.reading import read_all
 from storage_core._checkpoint.selecting import sliced
 from storage_core._checkpoint.sources import direct
-from storage_core._copy import staging, transfers
+from storage_core._copy import staging, streaming, transfers
 from storage_core._copy.operations import copy
 from storage_core._memory.allocation import Allocation
 from storage_core._memory.view import BYTE, StridedView, flat_view
@@ -48,6 +49,14 @@ class Stored:
 
     def _read(self, target: StridedView, offset: int, is_new: bool) -> None:
         itemsize, entry = self.dtype.itemsize, self.entry
+        source, start = entry.source, entry.start + offset
+        is_short = 0 < target.nbytes <= staging.CHUNK_BYTES and type(source) is not Pieces
+        if is_short and lies_ready(entry, self.dtype) and is_at_hand(source):  # It needs no plan.
+            in_place = streaming.can_receive_in_place(target, is_new)
+            streaming.receive(
+                target, lambda memory, at: source.read_into([memory], start + at), in_place=in_place
+            )
+            return
         # An encoded row is decoded whole.
         unit = itemsize * (1 if entry.encoding is None else entry.shape[-1])
         base = target.allocation.position()[1] if target.allocation.block.external else 0

@@ -15,9 +15,10 @@ from storage_core._api.tensor import Tensor, tensor_of
 from storage_core._base import dtypes
 from storage_core._base.device import DeviceLike
 from storage_core._base.dtypes import DType, DTypeLike
+from storage_core._base.layout import c_strides
 from storage_core._base.sizes import format_bytes
 from storage_core._checkpoint import decoding, scales, selecting, targets
-from storage_core._checkpoint.chunks import Job
+from storage_core._checkpoint.chunks import batches
 from storage_core._checkpoint.formats import pieces
 from storage_core._checkpoint.formats.entries import Entry, is_packed
 from storage_core._checkpoint.lazy import Stored
@@ -29,7 +30,7 @@ from storage_core._checkpoint.sources.base import Mapper
 from storage_core._checkpoint.text import printable, quoted
 from storage_core._interop import torch_tensors
 from storage_core._interop.external import alignment_of, wrap_array
-from storage_core._memory.view import StridedView, packed_view
+from storage_core._memory.view import StridedView, packed_view, strided_view
 from storage_core._placement.allocating import allocate, allocate_spilled
 from storage_core._placement.devices import get_context
 from storage_core.errors import (
@@ -100,10 +101,11 @@ class Load:
         mapped = self._map(entries, given) if self._mmap else {}
         fresh: dict[str, StridedView] = {}
         try:
-            jobs = self._allocate(fresh, entries, given.keys() | mapped.keys())
+            unread = self._allocate(fresh, entries, given.keys() | mapped.keys())
             self._report(0)
             with direct.chosen(self._direct, self._total, fresh, given):
-                read_all(jobs, self._report, is_new=True)
+                for jobs in batches(unread.values(), fresh.values()):
+                    read_all(jobs, self._report, is_new=True)
             if given:
                 torch_tensors.mark_written(self._into[name] for name in given)
                 jobs = [(entries[name], view) for name, view in given.items() if name in entries]
@@ -215,17 +217,20 @@ class Load:
 
     def _allocate(
         self, views: dict[str, StridedView], entries: dict[str, Entry], placed: set[str]
-    ) -> list[Job]:
-        """Add a view for each other tensor to `views`, where the caller finds it if this fails."""
+    ) -> dict[str, Entry]:
+        """Return the other tensors, and add their views to `views`, even if this then fails."""
         if placed:
             entries = {name: entry for name, entry in entries.items() if name not in placed}
         context, readonly, converts = self._context, self._mmap, self._dtype is not None
+        shape: Any = None
         try:
             for name, entry in entries.items():
                 dtype: Any = self._result_dtype(name, entry) if converts else entry.dtype
-                count = math.prod(entry.shape)
+                if entry.shape is not shape:  # Neighbours are often alike, and share their strides.
+                    shape = entry.shape
+                    count, strides = math.prod(shape), c_strides(shape)
                 allocation = allocate(context, count * dtype.itemsize)
-                views[name] = packed_view(allocation, 0, count, dtype, entry.shape, readonly)
+                views[name] = strided_view(allocation, 0, dtype, shape, strides, readonly)
         except OutOfMemoryError as error:
             sizes = (
                 math.prod(e.shape) * self._result_dtype(n, e).itemsize for n, e in entries.items()
@@ -238,7 +243,7 @@ class Load:
                 f"The checkpoint's {format_bytes(sum(sizes))} do not fit.{unmapped * self._mmap} "
                 f"At tensor {quoted(name)}, {error} With lazy=True, each is read only when used."
             ) from error.__cause__
-        return list(zip(entries.values(), views.values(), strict=True))
+        return entries
 
     def _result_dtype(self, name: str, entry: Entry) -> DType:
         stored, wanted = entry.dtype, self._dtype

@@ -13,7 +13,7 @@ from storage_core._base import layout
 from storage_core._base.dtypes import DType
 from storage_core._base.sizes import aligned
 from storage_core._checkpoint import chunks, decoding, scale_pages, workers
-from storage_core._checkpoint.chunks import Chunk, Job, Part
+from storage_core._checkpoint.chunks import BYTES_PER_PART, Chunk, Job, Part
 from storage_core._checkpoint.formats import pieces
 from storage_core._checkpoint.formats.entries import Entry, stored_shape
 from storage_core._checkpoint.sources import direct, wide
@@ -31,7 +31,6 @@ from storage_core._placement.spilling import is_spilled
 
 # Starting a thread takes about as long as reading this much.
 _BYTES_PER_THREAD = 2**20
-_BYTES_PER_PART = 2**12
 
 
 def read_all(jobs: list[Job], report: Callable[[int], None], *, is_new: bool = False) -> None:
@@ -40,10 +39,11 @@ def read_all(jobs: list[Job], report: Callable[[int], None], *, is_new: bool = F
     `is_new` says that no other thread can have any of their allocations yet.
     """
     jobs = list(pieces.split_jobs(_overwrite_spilled(jobs, report)))
-    if len(jobs) == 1 and chunks.is_one_read(*jobs[0]):
-        [(entry, target)] = jobs
-        guarded(Access(reads=(), writes=(target,)), _read_one, entry, target, bring_back=True)
-        report(entry.nbytes)
+    if jobs and chunks.is_one_read(jobs):
+        targets = [target for _, target in jobs]
+        access = Access(reads=(), writes=tuple(targets))
+        guarded(access, _read_once, jobs[0][0], targets, bring_back=True)
+        report(jobs[-1][0].start + jobs[-1][0].nbytes - jobs[0][0].start)
         return
     planned: list[Job] = []
     transposed: list[Job] = []
@@ -111,7 +111,7 @@ def _threads(tasks: list[list[Chunk]]) -> int:
             room = staging.chunk_bytes()
         return min(threads, staging.buffers_with_room(room)) if room else threads
     # Tiny tensors are mostly work for the interpreter, at which threads only hinder each other.
-    nbytes = sum([c.nbytes - _BYTES_PER_PART * len(c.parts) for task in tasks for c in task])
+    nbytes = sum([c.nbytes - BYTES_PER_PART * len(c.parts) for task in tasks for c in task])
     return min(
         workers.usable_cores(), MOST_CHUNKS, source.threads, 1 + max(nbytes, 0) // _BYTES_PER_THREAD
     )
@@ -135,8 +135,8 @@ def _read_whole(job: Job, report: Callable[[int], None]) -> None:
         copy(target, whole)
 
 
-def _read_one(entry: Entry, target: StridedView) -> None:
-    entry.source.read_into(streaming.memory_to_fill([target]), entry.start)
+def _read_once(first: Entry, targets: list[StridedView]) -> None:
+    first.source.read_into(streaming.memory_to_fill(targets), first.start)
 
 
 def _read(chunk: Chunk, source: Source) -> None:

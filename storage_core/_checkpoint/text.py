@@ -23,10 +23,11 @@ _DEEPEST = 32
 # An index of a real model spends more than that on each tensor.
 _MOST_VALUES = 500_000
 _BYTES_PER_VALUE = 64
-_SCAN_BYTES = 1 << 18
+# What a scan's part becomes is gone before the cycle collector would count it as long-lived.
+_SCAN_BYTES = 1 << 15
 
 _IS_MARK = bytes(byte in b'"[]{},:' for byte in range(256))
-_STEPS = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)])
+_STEPS = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
 _OBJECT = re.compile(rb"(\xef\xbb\xbf)?\s*\{")
 
 _brief = reprlib.Repr()
@@ -87,30 +88,32 @@ def parse_members(raw: bytes, what: str, divisible: str) -> Iterator[dict[str, A
 def _split(raw: bytes, what: str) -> list[_Part]:
     """Cut an object at commas between its members. A member longer than a scan is a part alone."""
     plain = raw.replace(b"\\\\", b"..").replace(b'\\"', b"..")
-    may_cut = len(raw) > _SCAN_BYTES and _OBJECT.match(raw)
+    may_cut = len(raw) > _SCAN_BYTES and bool(_OBJECT.match(raw))
     parts = []
-    start = quotes = depth = values = values_at_start = keys = keys_at_start = 0
+    start = depth = values = keys = 0
+    ends_inside = False
     for offset in range(0, len(plain), _SCAN_BYTES):
         chunk = plain[offset : offset + _SCAN_BYTES]
         places = np.flatnonzero(np.frombuffer(chunk.translate(_IS_MARK), bool))
         if not places.size:
             continue
         marks = np.frombuffer(chunk, np.uint8)[places]
-        quotes_so_far = quotes + np.cumsum(marks == ord('"'))
-        marks[quotes_so_far & 1 == 1] = 0  # These are inside strings.
-        steps, commas = _STEPS[marks], marks == ord(",")
-        depths, counts = depth + np.cumsum(steps), values + np.cumsum(commas | (steps > 0))
-        colons = keys + np.cumsum(marks == ord(":"))
+        is_inside = np.logical_xor.accumulate(marks == ord('"')) ^ ends_inside
+        marks *= ~is_inside  # What is in a string counts for nothing.
+        steps, commas, colons = _STEPS.take(marks), marks == ord(","), marks == ord(":")
+        depths, opens = depth + np.cumsum(steps, dtype=np.int32), commas | (steps > 0)
         # The JSON parser recurses, and overflows the C stack under a raised recursion limit.
         if depths.max() > _DEEPEST:
             raise FileFormatError(f"the {what} is nested more than {_DEEPEST} levels deep.")
-        if may_cut and (cuts := np.flatnonzero(commas & (depths == 1))).size:
-            for cut in sorted({cuts[0], cuts[-1]}):
-                end, count, keys = offset + int(places[cut]), int(counts[cut]), int(colons[cut])
-                parts.append(_Part(start, end, count - values_at_start, keys - keys_at_start))
-                start, values_at_start, keys_at_start = end + 1, count, keys
-        quotes, depth, values, keys = (int(x[-1]) for x in (quotes_so_far, depths, counts, colons))
-    return [*parts, _Part(start, len(raw), values - values_at_start, keys - keys_at_start)]
+        cuts, done = np.flatnonzero(commas & (depths == 1) & may_cut), 0
+        for cut in (*sorted({*cuts[:1], *cuts[-1:]}), len(marks)):
+            values += int(np.count_nonzero(opens[done : cut + 1]))
+            keys, done = keys + int(np.count_nonzero(colons[done : cut + 1])), cut + 1
+            if cut < len(marks):
+                parts.append(_Part(start, end := offset + int(places[cut]), values, keys))
+                start, values, keys = end + 1, 0, 0
+        ends_inside, depth = is_inside[-1], int(depths[-1])
+    return [*parts, _Part(start, len(raw), values, keys)]
 
 
 def _parse(raw: bytes, part: _Part, what: str) -> dict[str, Any]:

@@ -242,9 +242,8 @@ def _read(entry: Entry) -> NDArray:
 
 def open_needed(entries: dict[str, Entry]) -> None:
     """Check the pieces that these entries need, and replace each that lies in one by its slice."""
-    pieced = [
-        (name, e, s) for name, e in entries.items() for s in sources_of(e) if type(s) is Pieces
-    ]
+    some = [(n, e) for n, e in entries.items() if e.scaling or type(e.source) is Pieces]
+    pieced = [(name, e, s) for name, e in some for s in sources_of(e) if type(s) is Pieces]
     needed = [(source, block) for _, entry, source in pieced for block in source.needed_by(entry)]
     if needed:
         for_each(needed[0][0], needed, lambda each: each[0].open(each[1]))

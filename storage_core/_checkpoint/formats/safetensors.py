@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import json
+import marshal
 import math
 import re
 from collections.abc import Iterable, Mapping
@@ -54,6 +55,7 @@ _ENCODINGS = {
     "F6_E3M2": Encoding("F6_E3M2", 4, 3),
 }
 _PREFIX_BYTES = 8
+_MOST_KINDS = 1024
 _new = tuple.__new__  # Twice as fast as calling a NamedTuple.
 
 
@@ -68,8 +70,9 @@ def parse(source: Source, sample: bytes) -> Header:
     text = source.read(_PREFIX_BYTES, length).rstrip(b"\0 \t\r\n")
     body = _PREFIX_BYTES + length
     entries: dict[str, Entry] = {}
-    # A model's tensors have few kinds, and each is checked once. `repr` tells 1 from 1.0 and true.
-    kinds: dict[tuple[object, str], tuple[Any, ...]] = {}
+    # A model's tensors have few kinds, and each is checked once. `marshal` makes a key that tells
+    # 1 from 1.0 and true, several times as fast as `repr`.
+    kinds: dict[tuple[object, bytes], tuple[Any, ...]] = {}
     for members in parse_members(text, "header", METADATA):
         metadata = members.pop(METADATA, None)
         if metadata is not None and not is_metadata(metadata):
@@ -79,7 +82,7 @@ def parse(source: Source, sample: bytes) -> Header:
         for name, description in members.items():
             try:
                 begin, end = description["data_offsets"]
-                kind = kinds[description["dtype"], repr(description["shape"])]
+                kind = kinds[description["dtype"], marshal.dumps(description["shape"], 2)]
                 is_sound = type(begin) is type(end) is int and 0 <= begin == end - kind[0]
             except (KeyError, TypeError, ValueError):
                 is_sound = False
@@ -88,8 +91,9 @@ def parse(source: Source, sample: bytes) -> Header:
                 continue
             with about_tensor(name):
                 entries[name] = entry = _entry(source, name, description, body)
-            kinds[description["dtype"], repr(description["shape"])] = entry[2:]
-        kinds.clear()
+            kinds[description["dtype"], marshal.dumps(description["shape"], 2)] = entry[2:]
+        if len(kinds) > _MOST_KINDS:
+            kinds.clear()
         del members, metadata
     _check_tiling(entries, body, source.size)
     callers = functools.partial(_callers_metadata, text)
