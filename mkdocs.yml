@@ -3,15 +3,16 @@ site_description: The memory layer of a tensor library, without the tensor libra
 
 nav:
   - Getting started: index.md
-  - Concepts: concepts.md
   - With torch: torch.md
+  - Memory: memory.md
+  - Loading: loading.md
+  - Saving: saving.md
+  - Checkpoint formats: formats.md
+  - Concepts: concepts.md
   - Streams: streams.md
   - Building an engine: engine.md
   - Exchange: exchange.md
-  - Memory: memory.md
   - Tracing: tracing.md
-  - Loading: loading.md
-  - Saving: saving.md
   - Processes and clusters: processes.md
   - CUDA and ROCm: cuda.md
   - Writing a backend: backends.md
