@@ -131,9 +131,11 @@ def test_long_doubles_become_python_numbers(save):
         assert list(map(type, file.metadata.values())) == [float, complex]
 
 
-def test_colliding_names_are_refused(save):
-    with pytest.raises(sc.FileFormatError, match=r"collide.*'a\.0'"):
-        sc.load(save({"a": [torch.ones(1)], "a.0": torch.ones(1)}))
+def test_tensors_with_one_dotted_name_are_numbered(save):
+    file = save({"a": {0: torch.tensor(1), "0": torch.tensor(2)}, "a.0": torch.tensor(3)})
+    assert {n: t.tolist() for n, t in sc.load(file).items()} == {"a.0": 1, "a.0#2": 2, "a.0#3": 3}
+    tree = sc.load(file, nested=True)
+    assert [t.tolist() for t in (tree["a"][0], tree["a"]["0"], tree["a.0"])] == [1, 2, 3]
 
 
 def test_a_dtype_that_we_lack_blocks_no_other_tensor(path):

@@ -99,8 +99,10 @@ class Walk:
         return text.encode("utf-8", "surrogateescape")
 
     def _add(self, name: str, value: Any, tensor: StoredTensor) -> Leaf:
-        if self.tensors.setdefault(name, tensor) is not tensor:
-            raise FileFormatError(f"two tensors collide: both would be named {quoted(name)}.")
+        wanted, number = name, 1
+        while self.tensors.setdefault(name, tensor) is not tensor:
+            name = f"{wanted}#{(number := number + 1)}"
+            self._count(1 + len(name) // 64)
         leaf = Leaf(name, is_array=type(value) is Opaque)
         if id(value) not in self._copies:
             self._copies[id(value)] = leaf
