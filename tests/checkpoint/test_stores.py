@@ -179,6 +179,15 @@ def test_a_cache_overcomes_a_fault_and_serves_the_next_load(server, cache):
     assert server.sent < MIB
 
 
+def test_a_cache_never_mixes_the_blocks_of_two_versions(server):
+    url = f"blockcache::{server.url}/bucket/model"
+    options = {"blockcache": {"cache_storage": str(server.file.parent / "cache")}}
+    for version, names in ((1, ["a"]), (2, ["a", "b"])):
+        sc.save(server.file, dict.fromkeys("ab", np.full(6 * MIB, version, np.uint8)))
+        for tensor in sc.load(url, names=names, storage_options=options).values():
+            assert (tensor.numpy() == version).all()
+
+
 @pytest.mark.parametrize("cache", ["simplecache", "filecache"])
 def test_a_cache_takes_a_compressed_object(server, cache):
     body = gzip.compress(server.file.read_bytes(), 1)

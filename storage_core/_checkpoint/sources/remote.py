@@ -6,6 +6,7 @@ version must be the same for each handle on it, and after a load as before it.
 
 from __future__ import annotations
 
+import hashlib
 import os
 import threading
 import time
@@ -111,6 +112,16 @@ class _FileSystem:
         source.name, source.stem = name, PurePosixPath(name).stem
         return source
 
+    def keeping(self, path: str, version: Mapping[str, Any]) -> Any:
+        """Return the file system to read with. A cache would mix the blocks of two versions."""
+        system = self.system
+        if not self.is_cache:
+            return system
+        digest = hashlib.sha256(repr((path, sorted(version.items()))).encode()).hexdigest()
+        own = {"cache_storage": os.path.join(system.storage[-1], digest)}
+        with as_os_error(self._name):
+            return type(system)(*system.storage_args, **system.storage_options | own)
+
     def _download(self, path: str) -> Source:
         system = self.system
         place = Path(system.storage[-1], system.hash_name(path))
@@ -133,7 +144,7 @@ class RemoteFile(Source):
 
     def __init__(self, store: _FileSystem, path: str, name: str) -> None:
         self.name, self.stem = name, PurePosixPath(name).stem
-        self._store, self._system, self._path = store, store.system, path
+        self._store, self._path = store, path
         self._process, self._read_bytes = os.getpid(), _FIRST_READ_BYTES
         self.threads = MOST_REQUESTS if store.is_concurrent else 1
         self._turns = threading.Semaphore(self.threads)
@@ -142,6 +153,7 @@ class RemoteFile(Source):
         if self._version.get("size") is None:
             raise OSError(f"{printable(name)}: the server gives no size. {DOWNLOAD_FIRST}")
         self.size = int(self._version["size"])
+        self._system = store.keeping(path, self._version)
 
     def read_into(self, buffers: list[memoryview], position: int) -> None:
         end, data = position + sum(map(len, buffers)), memoryview(b"")
@@ -213,7 +225,7 @@ class RemoteFile(Source):
 
     def _facts(self) -> Any:
         with as_os_error(self.name):
-            self._system.invalidate_cache(self._path)
+            self._store.system.invalidate_cache(self._path)
         return self._store.call(self.name, self._store.origin.info, self._path)
 
 
