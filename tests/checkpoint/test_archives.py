@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import storage_core as sc
+from storage_core._checkpoint.formats import zips
 from storage_core._checkpoint.shards import Shards
 from tests.checkpoint.samples import MIB
 from tests.checkpoint.writers import write, zipped
@@ -146,3 +147,33 @@ def test_a_name_that_differs_between_the_directory_and_its_member_is_refused(lis
     data = listed.join(zipped({"a.npy": npy(1), "b.npy": npy(2)}).rsplit(b"b.npy", 1))
     with pytest.raises(sc.FileFormatError, match="another name"):
         sc.load(io.BytesIO(data))
+
+
+def columns(rows, count):
+    return np.arange(rows * count, dtype=np.float32).reshape(count, rows).T
+
+
+def test_a_member_that_is_read_in_scattered_pieces_is_checked(tmp_path, monkeypatch):
+    monkeypatch.setattr("storage_core._checkpoint.formats.checksums._MOST_WAITING", 4)
+    array, file = columns(2**13, 16), tmp_path / "a.pt"
+    torch.save({"a": torch.from_numpy(array)}, file)
+
+    def read():
+        storage = sc.load(file, lazy=True)["a"].storage
+        return [storage[at : at + 2**15].to_numpy() for at in range(0, array.size, 2**15)]
+
+    assert np.array_equal(np.concatenate(read()), array.ravel())
+    flip(file, array[5000:5002, 9].tobytes())
+    with pytest.raises(sc.FileFormatError, match="CRC is wrong"):
+        read()
+
+
+def test_a_lazy_transposed_member_is_not_inflated_for_each_chunk(tmp_path, monkeypatch):
+    array, file = columns(2**10, 2**9) % 251, tmp_path / "a.npz"
+    np.savez_compressed(file, a=array)
+    inflate, counts = zips._inflate, []
+    monkeypatch.setattr(zips, "_inflate", lambda stream, n: counts.append(n) or inflate(stream, n))
+    storage = sc.load(file, lazy=True)["a"].storage
+    chunks = [storage[at : at + 2**15].to_numpy() for at in range(0, array.size, 2**15)]
+    assert np.array_equal(np.concatenate(chunks), array.ravel())
+    assert sum(counts) < 6 * array.nbytes

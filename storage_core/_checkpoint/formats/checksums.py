@@ -1,6 +1,7 @@
 """Checks the CRCs of ranges of a file as a side effect of reading it, in any order, on any threads.
 
-A range is checked by the read that completes it. Nothing is read only for the sake of a check.
+A range is checked by the read that completes it. Only one that was read in too many scattered
+pieces, as a lazy and transposed tensor is, is read again for the sake of its check.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from storage_core._checkpoint import workers
 from storage_core._checkpoint.sources.base import Mapper, Source
 
 try:  # The extra `cpu` brings this one, which is several times as fast.
@@ -21,6 +23,7 @@ except ImportError:
 
 # Threads finish nearly in order, so only the pieces of slices wait for long.
 _MOST_WAITING = 4096
+_REREAD_BYTES = 2**22
 _POLYNOMIAL, _ONE = 0xEDB88320, 1 << 31  # The bits are reversed, as in zlib.
 
 
@@ -31,6 +34,7 @@ class Range:
     Attributes:
         damaged: Makes the error for a mismatch.
         prefixes: The CRC from `start` up to each position that reads have reached.
+        nbytes_read: How much of it has been read, with repeats.
         is_sound: None until all of it has been read.
     """
 
@@ -39,6 +43,7 @@ class Range:
     crc: int
     damaged: Callable[[], Exception]
     prefixes: dict[int, int] = field(default_factory=dict)
+    nbytes_read: int = 0
     is_sound: bool | None = None
 
 
@@ -99,12 +104,22 @@ class Checked(Wrapper):
                 for data in _between(buffers, ends, start, end):
                     crc = crc32(data, crc)
                 self._add(each, start, _Piece(end, crc))
+                if each.is_sound is None and each.nbytes_read >= each.end - each.start:
+                    self._reread(each)
             if each.is_sound is False:
                 self.require_unchanged()
                 raise each.damaged()
 
+    def _reread(self, whole: Range) -> None:
+        whole.nbytes_read = crc = 0  # No other thread need do so too.
+        for start in range(whole.start, whole.end, _REREAD_BYTES):
+            workers.leave_if_stopped()
+            crc = crc32(self.unchecked.read(start, min(_REREAD_BYTES, whole.end - start)), crc)
+        whole.is_sound = crc == whole.crc
+
     def _add(self, whole: Range, start: int, piece: _Piece) -> None:
         with self._lock:
+            whole.nbytes_read += piece.end - start
             if start != whole.start and start not in whole.prefixes:
                 self._waiting.setdefault(start, set()).add(piece)
                 if len(self._waiting) > _MOST_WAITING:

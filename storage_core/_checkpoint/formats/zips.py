@@ -10,16 +10,19 @@ import copy
 import functools
 import os
 import struct
+import tempfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
+from pathlib import Path
 from typing import Any
 
 from storage_core._checkpoint import workers
 from storage_core._checkpoint.formats.checksums import Checked, Range, Wrapper
 from storage_core._checkpoint.sources.base import Source
 from storage_core._checkpoint.sources.cursor import truncated
+from storage_core._checkpoint.sources.local import LocalFile, QuietFile
 from storage_core._checkpoint.text import printable, quoted
 from storage_core.errors import FileFormatError
 
@@ -32,6 +35,7 @@ _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _END_BYTES = 22
 _IS_UTF8 = 0x800
 _INFLATE_BYTES = 2**20
+_MOST_PASSES = 3
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, struct.error)
 SEVERAL = (
     "the file holds more than one checkpoint, as after several calls of torch.save or numpy.savez "
@@ -157,7 +161,11 @@ def _damaged(archive: str, info: zipfile.ZipInfo, cause: object) -> FileFormatEr
 
 
 class _Deflated(Wrapper):
-    """A compressed member. To reach a byte, a reader inflates all that come before it."""
+    """A compressed member. To reach a byte, a reader inflates all that come before it.
+
+    Each chunk of a lazy, transposed tensor needs a pass over all of it. So after a few passes, it
+    is inflated once more, into a temporary file.
+    """
 
     is_sequential = True
     _stream: zipfile.ZipExtFile | None = None
@@ -166,12 +174,30 @@ class _Deflated(Wrapper):
         super().__init__(archive, start, info.file_size)
         self._info = info
         self._paused: list[zipfile.ZipExtFile] = []  # A lazy tensor is read a chunk at a time.
+        self._inflated = 0
+        self._spool: Source | None = None
 
     def mapping(self) -> None:
         return None
 
     @contextmanager
     def reader(self) -> Iterator[Source]:
+        if self._inflated > _MOST_PASSES * max(self.size, _INFLATE_BYTES):
+            with suppress(OSError):  # With no room on the disk, it is only slower.
+                self._spool = self._spooled()
+            self._inflated = 0
+        with nullcontext(self._spool) if self._spool else self._inflating() as reader:
+            yield reader
+
+    def _spooled(self) -> Source:
+        with tempfile.TemporaryFile() as file, self._inflating() as reader:
+            for position in range(0, self.size, _INFLATE_BYTES):
+                file.write(reader.read(position, _INFLATE_BYTES))
+            file.flush()
+            return LocalFile(Path(self.name), QuietFile(os.dup(file.fileno())))
+
+    @contextmanager
+    def _inflating(self) -> Iterator[Source]:
         reader = copy.copy(self)
         try:
             stream = self._paused.pop()
@@ -183,8 +209,9 @@ class _Deflated(Wrapper):
             file: Any = _AsFile(self._inner)
             file.seek(self._start)
             stream = zipfile.ZipExtFile(file, "r", roomy)
-        reader._stream = stream
+        reader._stream, reader._inflated = stream, 0
         yield reader
+        self._inflated += reader._inflated
         if _INFLATE_BYTES < stream.tell() < self.size:
             self._paused[:] = [stream]
 
@@ -196,6 +223,7 @@ class _Deflated(Wrapper):
         with self._blaming():
             if position < stream.tell():
                 stream.seek(0)
+            self._inflated += position + sum(map(len, buffers)) - stream.tell()
             while (skipped := position - stream.tell()) > 0:
                 _inflate(stream, min(skipped, _INFLATE_BYTES))
             for buffer in buffers:

@@ -69,7 +69,7 @@ class LocalFolder(Folder):
         return file if self._spare_descriptors >= 0 else _ReopenedFile(file)
 
 
-class _QuietFile(FileIO):
+class QuietFile(FileIO):
     """Closes with no warning when it is dropped."""
 
     def __del__(self) -> None:
@@ -85,7 +85,7 @@ class LocalFile(Source):
 
     def __init__(self, path: Path, file: FileIO | None = None) -> None:
         self.name, self.stem, self.path = str(path), path.stem, path.absolute()
-        self._file = file or _QuietFile(self.name, opener=_open_without_waiting)
+        self._file = file or QuietFile(self.name, opener=_open_without_waiting)
         self._lock = threading.Lock()
         try:
             self.status = status = os.fstat(self._file.fileno())
