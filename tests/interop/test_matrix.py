@@ -75,8 +75,16 @@ def test_the_manual_shows_the_table():
         for line in lines[start : lines.index("", start)]
     )
     columns = [f"{direction} {name}" for name in LIBRARIES for direction in ("to", "from")]
-    assert header[1:] == columns
-    assert rows == [[dtype, *(expected(column, dtype) for column in columns)] for dtype in NAMES]
+    shown = [
+        (dtype.strip(" `"), dict(zip(header[1:], cells, strict=True)))
+        for dtypes, *cells in rows
+        for dtype in dtypes.split(",")
+    ]
+    assert sorted(dtype for dtype, _ in shown) == sorted(NAMES)
+    for dtype, cells in shown:
+        # The manual says that the libraries without a column share every dtype.
+        whole = dict.fromkeys(columns, "shared") | cells
+        assert whole == {column: expected(column, dtype) for column in columns}
 
 
 @pytest.mark.parametrize("dtype", NARROWED)
