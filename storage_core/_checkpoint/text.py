@@ -23,8 +23,9 @@ _DEEPEST = 32
 # An index of a real model spends more than that on each tensor.
 _MOST_VALUES = 500_000
 _BYTES_PER_VALUE = 64
-# What a scan's part becomes is gone before the cycle collector would count it as long-lived.
-_SCAN_BYTES = 1 << 15
+_SCAN_BYTES = 1 << 18
+# The values of a part this short are mostly gone before the cycle collector looks at them.
+_PART_MEMBERS, _PARTS_PER_SCAN = 96, 64
 
 _IS_MARK = bytes(byte in b'"[]{},:' for byte in range(256))
 _STEPS = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
@@ -106,7 +107,8 @@ def _split(raw: bytes, what: str) -> list[_Part]:
         if depths.max() > _DEEPEST:
             raise FileFormatError(f"the {what} is nested more than {_DEEPEST} levels deep.")
         cuts, done = np.flatnonzero(commas & (depths == 1) & may_cut), 0
-        for cut in (*sorted({*cuts[:1], *cuts[-1:]}), len(marks)):
+        step = max(_PART_MEMBERS, len(cuts) // _PARTS_PER_SCAN)
+        for cut in (*sorted({*cuts[::step], *cuts[-1:]}), len(marks)):
             values += int(np.count_nonzero(opens[done : cut + 1]))
             keys, done = keys + int(np.count_nonzero(colons[done : cut + 1])), cut + 1
             if cut < len(marks):
