@@ -10,7 +10,8 @@ from typing import Any, Self
 
 from storage_core._api.tensor import Tensor
 from storage_core._base.device import DeviceLike
-from storage_core._base.dtypes import DType, DTypeLike
+from storage_core._base.dtypes import DType, DTypeLike, NDArray
+from storage_core._checkpoint.formats import tree_record
 from storage_core._checkpoint.formats.entries import Leaf
 from storage_core._checkpoint.formats.nesting import nest
 from storage_core._checkpoint.loading import Load
@@ -61,7 +62,15 @@ def load(
     """
     request = Load(device, dtype, names, mmap, progress, slices, into, direct, lazy)
     with closing(Shards(path, variant, storage_options)) as shards:
-        return nest(shards.tree() if nested else None, request.run(shards))
+        return nest(_saved_tree(shards) if nested else None, request.run(shards))
+
+
+def _saved_tree(shards: Shards) -> Callable[[], Any] | None:
+    def read(name: str) -> NDArray:
+        return Load("cpu", None, [name], False, None, None, None).run(shards)[name].numpy()
+
+    tree = shards.tree()
+    return tree and (lambda: tree_record.with_long_values(tree(), read))
 
 
 @dataclass(frozen=True)
@@ -155,11 +164,11 @@ class Checkpoint(Mapping[str, TensorInfo]):
         """Read tensors, as `storage_core.load` does. Several threads may do so at once."""
         with self._in_use():
             request = Load(device, dtype, names, mmap, progress, slices, into, direct, lazy)
-            return nest(self._shards.tree() if nested else None, request.run(self._shards))
+            return nest(_saved_tree(self._shards) if nested else None, request.run(self._shards))
 
-    def _tree(self) -> Any:
+    def _tree(self, *, reads_long_values: bool = True) -> Any:
         """Return the saved tree with a Leaf for each tensor, for `nesting.filled` to fill."""
-        tree = self._shards.tree()
+        tree = _saved_tree(self._shards) if reads_long_values else self._shards.tree()
         return {name: Leaf(name) for name in self} if tree is None else tree()
 
     def close(self) -> None:

@@ -37,7 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
     with Checkpoint(arguments.source, variant=arguments.variant) as file:
         tensors = file.load(dtype=arguments.dtype, lazy=True)
         _refuse_encodings(file, tensors, arguments.dtype)
-        record = _record(file._tree(), tensors)
+        record = _record(file._tree(reads_long_values=False), tensors)
         metadata = {_as_text(key): _as_text(value) for key, value in file.metadata.items()}
     with Meter() as meter:
         save_flattened(

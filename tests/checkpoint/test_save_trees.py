@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import storage_core as sc
 from storage_core._checkpoint.formats.entries import Leaf
+from storage_core._cli import main
 from tests.checkpoint.samples import oracle
 from tests.support.parts import need_module
 
@@ -123,3 +124,13 @@ def test_a_newer_record_is_refused_and_its_tensors_still_load(path):
     with pytest.raises(sc.FileFormatError, match=rf"{path.name}.*version 2.*Upgrade"):
         sc.load(path, nested=True)
     assert list(sc.load(path)) == ["a.0"]
+
+
+def test_long_values_come_back_from_their_tensors(tmp_path, monkeypatch):
+    monkeypatch.setattr("storage_core._checkpoint.formats.tree_record._MOST_REPEATED", 2)
+    tree = {"b": b"abc", "floats": [0.1, 0.2, 0.3], "rows": ([1, 2], [3, 2**60]), "on": [True] * 3}
+    sc.save(tmp_path / "a", tree)
+    sc.commit_parts(tmp_path / "b", [sc.save_parts(tmp_path / "b", tree)])
+    assert main(["convert", str(tmp_path / "b"), str(tmp_path / "c")]) == 0
+    for name in "abc":
+        assert repr(sc.load(tmp_path / name, "meta", "float16", nested=True)) == repr(tree)

@@ -99,10 +99,15 @@ class Entry(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Leaf:
-    """Where the tensor `name` stands in a saved tree, and whether it was a NumPy array."""
+    """Where the tensor `name` stands in a saved tree, and whether it was a NumPy array.
+
+    Attributes:
+        was: "bytes", "list" or "tuple" for a plain value that was too long to record.
+    """
 
     name: str
     is_array: bool = False
+    was: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

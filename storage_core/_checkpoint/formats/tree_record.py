@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from storage_core._base.dtypes import NDArray
 from storage_core._checkpoint.formats.entries import Leaf, Repeated
 from storage_core._checkpoint.formats.unpickling import Opaque
 from storage_core._checkpoint.text import MOST_JSON_BYTES, is_text, quoted
@@ -20,8 +21,13 @@ from storage_core.errors import FileFormatError, InvalidArgumentError
 
 VERSION = 1
 _DEEPEST, _MOST_NODES = 100, 2**22
-# A longer list of numbers or run of bytes at the top level is a tensor and nothing else.
+# A longer list of numbers or run of bytes at the top level is stored only as a tensor.
 _MOST_REPEATED = 2**20
+_LONG: dict[str, Callable[[NDArray], Any]] = {
+    "bytes": lambda array: array.tobytes(),
+    "list": lambda array: array.tolist(),
+    "tuple": lambda array: tuple(np.atleast_1d(array).tolist()),
+}
 _NUMPY_NUMBERS = (np.bool_, np.integer, np.float16, np.float32, np.float64)
 _NUMPY_PLAIN = (*_NUMPY_NUMBERS, np.str_, np.bytes_)
 _CONTAINERS = (dict, list, tuple, set, frozenset, Mapping)
@@ -110,7 +116,7 @@ class _Recorder:
             count = _count_as_tensor(node)
             if count is not None:
                 only_plain = count <= _MOST_REPEATED
-                self._add_leaf("value" if only_plain else "tensor", _dotted(path), node)
+                self._add_leaf("value" if only_plain else _kind_of_long(node), _dotted(path), node)
                 if not only_plain:
                     return
         node = node.item() if isinstance(node, _NUMPY_PLAIN) else node
@@ -126,8 +132,7 @@ class _Recorder:
                 "a bool, an int, a float, a str or bytes there."
             )
         else:
-            is_array = isinstance(node, np.ndarray | np.generic)
-            self._add_leaf("array" if is_array else "tensor", _dotted(path), node)
+            self._add_leaf(_kind_of(node), _dotted(path), node)
 
     def _add_children(self, node: Any, path: tuple[object, ...], only_plain: bool) -> None:
         if isinstance(node, Mapping):
@@ -143,7 +148,7 @@ class _Recorder:
 
     def _add_loaded(self, node: Leaf | Repeated | Opaque, path: tuple[object, ...]) -> None:
         if isinstance(node, Leaf):
-            self._add_leaf("array" if node.is_array else "tensor", node.name, node)
+            self._add_leaf(_kind_of(node), node.name, node)
         elif isinstance(node, Repeated):
             self._add_leaf("value", node.name, node)
             self.add(node.value, path, True)
@@ -172,6 +177,40 @@ class _Recorder:
             )
 
 
+def _kind_of(leaf: object) -> str:
+    if isinstance(leaf, Leaf):
+        return f"long-{leaf.was}" if leaf.was else "array" if leaf.is_array else "tensor"
+    return "array" if isinstance(leaf, np.ndarray | np.generic) else "tensor"
+
+
+def _kind_of_long(value: Any) -> str:
+    """Say how to make a plain value of its tensor again, if that gives just the same."""
+    if type(value) is bytes:
+        return "long-bytes"
+    level = value
+    while set(map(type, level)) == {list}:
+        level = [child for each in level for child in each]
+    kinds = {type(np.array(value).item(0))}
+    if set(map(type, level)) != kinds:
+        return "tensor"
+    return "long-list" if isinstance(value, list) else "long-tuple"
+
+
+def with_long_values(tree: Any, read: Callable[[str], NDArray]) -> Any:
+    """Put back the values that only their tensors hold. They are all at the top level."""
+
+    def restored(node: Any) -> Any:
+        if type(node) is Leaf and node.was:
+            return Repeated(node.name, _LONG[node.was](read(node.name)))
+        return node
+
+    children = tree.values() if type(tree) is dict else tree if type(tree) in (list, tuple) else ()
+    if not any(type(child) is Leaf and child.was for child in children):
+        return tree
+    values = map(restored, children)
+    return dict(zip(tree, values, strict=True)) if type(tree) is dict else type(tree)(values)
+
+
 def restore(record: str, stored: Collection[str]) -> Any:
     """Return the tree with a Leaf for each tensor, or None unless the record fits their names."""
     version, _, body = record.partition("\n")
@@ -196,6 +235,9 @@ def restore(record: str, stored: Collection[str]) -> Any:
             return (
                 Repeated(name, read(depth + 1)) if kind == "value" else Leaf(name, kind == "array")
             )
+        if kind.startswith("long-") and kind[5:] in _LONG:
+            names.add(name := _unescape(text))
+            return Leaf(name, was=kind[5:])
         if kind == "opaque":
             return Opaque(_unescape(text), read(depth + 1), read(depth + 1))
         if kind == "dict":
