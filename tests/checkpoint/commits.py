@@ -16,7 +16,10 @@ CHANGES = [(SHARDED, SHARDED), (SHARDED, SINGLE), (SINGLE, SHARDED), (SINGLE, SI
 SWEEP = """
 import itertools, os, signal, sys, tempfile
 import storage_core as sc
+from storage_core._checkpoint.sources import local
 from tests.checkpoint import commits
+
+local._TICK = 0  # No file is written in place, so none need be waited for.
 
 def in_child(function, *arguments):
     if not (child := os.fork()):
@@ -46,13 +49,14 @@ def broken_save(size, step, how):
         os._exit(3)
     os._exit(0 if next(calls) <= step else 4)
 
-def check(status):
+def check_and_start_over(status):
     found = commits.version(folder, options)
     assert found == 2 if status in (0, 4) else found in (1, 2), (status, found)
+    start_over()
     os._exit(10 + found)
 
-def start_over(size):
-    commits.save(folder, 1, size, options)
+def start_over():
+    commits.save(folder, 1, old, options)
     assert commits.version(folder, options) == 1
     assert commits.strays(folder, options) == []
 
@@ -60,13 +64,13 @@ def start_over(size):
 with tempfile.TemporaryDirectory() as other:
     commits.save(other, 1, 8)
     assert (commits.version(other), commits.strays(other)) == (1, [])
+assert in_child(start_over) == 0
 for how in ("kill", "fail"):
     seen = set()
     for step in itertools.count():
-        assert in_child(start_over, old) == 0, (how, step)
         status = in_child(broken_save, new, step, how)
         assert status in (0, 3, 4, -signal.SIGKILL), (how, step)
-        seen.add(in_child(check, status))
+        seen.add(in_child(check_and_start_over, status))
         if status == 0:
             break
     assert seen == {11, 12}, (how, seen)

@@ -2,8 +2,10 @@
 
 import re
 
+import numpy as np
 import pytest
 
+import storage_core as sc
 from tests.ipc.clusters import local_cluster
 from tests.support.parts import SMOLLM, need_checkpoint, need_device, need_module
 from tests.support.processes import ROOT, run_python
@@ -18,6 +20,20 @@ def _parts(monkeypatch):
     need_device("opencl:1")
     need_checkpoint(SMOLLM)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+
+
+@pytest.fixture
+def _small_model(tmp_path, monkeypatch):
+    """Put a corner of each tensor of the model in a cache of its own, where the example looks."""
+    with sc.Checkpoint(need_checkpoint(SMOLLM)) as file:
+        corners = {name: (np.s_[:16],) * len(info.shape) for name, info in file.items()}
+        tensors = file.load(slices=corners)
+    repository, commit = tmp_path / "models--HuggingFaceTB--SmolLM2-135M-Instruct", "0" * 40
+    for folder in ("refs", f"snapshots/{commit}"):
+        (repository / folder).mkdir(parents=True)
+    (repository / "refs/main").write_text(commit)
+    sc.save(repository / f"snapshots/{commit}/model.safetensors", tensors)
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
 
 
 def run_example(*arguments):
@@ -35,6 +51,7 @@ def run_example(*arguments):
     return output.splitlines()[4:]
 
 
+@pytest.mark.usefixtures("_small_model")
 def test_the_results_are_exact_before_and_after_a_worker_is_killed():
     exact = "272 tensors came back bit for bit"
     assert run_example() == [
