@@ -28,6 +28,10 @@ from storage_core.torch._names import our_dtype, torch_device, torch_dtype
 
 _aten = torch.ops.aten
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_NO_ADDRESS = (
+    "A lazy tensor has no fixed address. Use its clone(), or torch.from_dlpack() of it, which "
+    "holds it in memory."
+)
 
 
 def as_torch(tensor: Tensor, lazy: bool = False) -> torch.Tensor:
@@ -102,10 +106,10 @@ class LazyTensor(torch.Tensor):
         self._memory, self._stand_in = new._memory, new._stand_in
 
     def data_ptr(self) -> int:
-        raise InvalidArgumentError(
-            "A lazy tensor has no fixed address. Use its clone(), or torch.from_dlpack() of it, "
-            "which holds it in memory."
-        )
+        raise InvalidArgumentError(_NO_ADDRESS)
+
+    def share_memory_(self) -> LazyTensor:
+        raise InvalidArgumentError(_NO_ADDRESS)
 
     def numpy(self, *, force: bool = False) -> Any:
         ours = self._as_storage_core()
@@ -120,6 +124,9 @@ class LazyTensor(torch.Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"LazyTensor(shape={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}')"
 
+    def __format__(self, spec: str) -> str:
+        return format(repr(self) if self.dim() else self.item(), spec)
+
     def __deepcopy__(self, memo: Any) -> torch.Tensor:
         copy = self.detach().clone().requires_grad_(self.requires_grad)
         is_parameter = isinstance(self, torch.nn.Parameter)
@@ -127,6 +134,18 @@ class LazyTensor(torch.Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.__deepcopy__({}).__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+
+
+def _may_take_data(tensor: torch.Tensor, data: torch.Tensor) -> Any:
+    """Have torch refuse `ordinary.data = lazy`, after which it would read a null pointer."""
+    if type(data) is LazyTensor and type(tensor) is not LazyTensor:
+        return False
+    return _aten._has_compatible_shallow_copy_type.default._op_dk(_COMPOSITE, tensor, data)
+
+
+# Only calls with a Python subclass or mode have this key.
+_kernels: Any = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
+_kernels.impl("_has_compatible_shallow_copy_type", _may_take_data, "PythonTLSSnapshot")
 
 
 def _copy_signs(tensor: torch.Tensor, like: torch.Tensor) -> None:

@@ -40,6 +40,7 @@ def load(
             replaced by the saved one. No other tensor is read.
         **options: Those of `storage_core.load`.
     """
+    options.pop("nested", None)
     with opened(path, options) as checkpoint:
         tree, match = checkpoint._tree(), _Match()
         if into is not None:

@@ -114,11 +114,24 @@ def test_a_write_outlives_a_spill(pair, statement):
     assert torch.equal(pair[1], pair[0])
 
 
-@pytest.mark.parametrize("statement", ["w.t_()", "w.resize_(2)", "w.set_()", "w.data_ptr()"])
+@pytest.mark.parametrize(
+    "statement", ["w.t_()", "w.resize_(2)", "w.set_()", "w.data_ptr()", "w.share_memory_()"]
+)
 def test_what_cannot_be_kept_raises(pair, statement):
     with pytest.raises(sc.InvalidArgumentError, match="clone"):
         exec(statement, {"w": pair[1]})
     assert torch.equal(*pair)
+
+
+def test_an_ordinary_tensor_cannot_be_given_lazy_data(pair):
+    ordinary = torch.zeros(8, 8)
+    with pytest.raises(RuntimeError, match="incompatible tensor type"):
+        ordinary.data = pair[1].data
+    assert not ordinary.any()
+
+
+def test_one_element_is_formatted_as_a_number(pair):
+    assert f"{pair[1][0, 0]:.3f}" == f"{pair[0][0, 0]:.3f}"
 
 
 def test_training_and_conversion_work_as_on_any_model(path, limit):
