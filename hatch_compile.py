@@ -32,6 +32,8 @@ DIRECTIVES = {
     # Only public functions need what `inspect` reads, and their modules ask for it in a comment.
     "binding": False,
     "overflowcheck": True,
+    # A field that was never set is None, as in a subclass of Tensor that skips `__init__`.
+    "nonecheck": True,
     "auto_pickle": False,
 }
 

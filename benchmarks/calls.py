@@ -56,8 +56,8 @@ def run(report):
         name: report.ratio(name, ours, {"torch": theirs}) for name, ours, theirs in time_pairs()
     }
     mean, slowest = statistics.geometric_mean(ratios.values()), min(ratios, key=ratios.get)
-    report.figure(f"geometric mean of the {len(ratios)} calls", mean, "x", at_least=1)
-    report.figure("the slowest of them", ratios[slowest], "x", at_least=0.4, detail=slowest)
+    report.figure(f"geometric mean of the {len(ratios)} calls", mean, "x", at_least=1.5)
+    report.figure("the slowest of them", ratios[slowest], "x", at_least=0.8, detail=slowest)
 
     ratios = ratios_in_pure_python()
     mean, slowest = statistics.geometric_mean(ratios.values()), min(ratios, key=ratios.get)

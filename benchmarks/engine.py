@@ -75,7 +75,7 @@ def launch(report, queue):
         queue.finish()
 
     work = f"sc.native over three, and a tiny kernel, x{BURST}"
-    report.compare(work, ours, {"PyOpenCL": bare}, target=0.6)
+    report.compare(work, ours, {"PyOpenCL": bare}, target=0.7)
     require_same_bytes(queue, y, bare_y)
 
 
@@ -104,7 +104,7 @@ def write_position(report, queue):
             )
         queue.finish()
 
-    report.compare(f"cache[:, 7] = key, x{BURST}", ours, {"a rectangular copy": bare}, target=0.5)
+    report.compare(f"cache[:, 7] = key, x{BURST}", ours, {"a rectangular copy": bare}, target=0.7)
     require_same_bytes(queue, cache, bare_cache)
 
 

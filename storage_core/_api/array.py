@@ -80,12 +80,12 @@ class BaseArray(Exportable):
 
     def __setitem__(self, key: Any, value: object) -> None:
         """Fill `self[key]` with a Python or NumPy scalar, or copy any other data into it."""
-        if isinstance(value, SCALARS):
+        if not isinstance(value, Exportable) and isinstance(value, SCALARS):  # The first is quick.
             self[key].fill(value)  # type: ignore[index]
         else:
             self[key].copy_from(value)  # type: ignore[index]
 
-    @cython.locals(view=StridedView)
+    @cython.locals(self=Exportable)
     def fill(self, value: complex) -> None:
         """Set every element to `value`, on the device. No byte between them changes."""
         view = self._view
@@ -104,13 +104,13 @@ class BaseArray(Exportable):
         """Hold a write guard for a `with` block, and give it an array. cpu only."""
         return array_scope(self._view, True, timeout)
 
-    @cython.locals(view=StridedView)
+    @cython.locals(self=Exportable)
     def clone(self) -> Self:
         """Return an independent, writable, contiguous copy, made on the device."""
         view = self._view
         return self._like(duplicate(view, view.allocation.context, view.dtype))
 
-    @cython.locals(view=StridedView)
+    @cython.locals(self=Exportable)
     def to(
         self,
         device: DeviceLike | None = None,

@@ -1,7 +1,7 @@
 # The C types of _creation.py, for the compiled core.
 
 cimport cython
-from storage_core._base.dtypes cimport resolve
+from storage_core._base.dtypes cimport resolve, size_of
 from storage_core._copy.operations cimport duplicate, fill
 from storage_core._interop.data cimport import_data
 from storage_core._memory.allocation cimport Allocation

@@ -12,7 +12,7 @@ from storage_core._api.storage import Storage, storage_of
 from storage_core._api.streams import state_of
 from storage_core._api.tensor import Tensor, as_shape, check_gradient, tensor_of
 from storage_core._base.device import DeviceLike
-from storage_core._base.dtypes import DTypeLike, pattern_of, resolve
+from storage_core._base.dtypes import DTypeLike, pattern_of, resolve, size_of
 from storage_core._base.sizes import as_size
 from storage_core._copy.operations import duplicate, fill
 from storage_core._copy.routes import STAGED
@@ -249,7 +249,7 @@ def _allocate(
             "Pinned memory is host memory, so pinned_for needs the device cpu, "
             f"not {context.device}."
         )
-    allocation = allocate(context, n * element.itemsize, pinner)
+    allocation = allocate(context, n * size_of(element), pinner)
     return packed_view(allocation, 0, n, element, shape, False)
 
 

@@ -1,6 +1,7 @@
 # The C types of _scopes.py, for the compiled core.
 
 cimport cython
+from storage_core._interop.exportable cimport Exportable
 from storage_core._placement.access cimport Access
 from storage_core._memory.allocation cimport Allocation
 from storage_core._memory.view cimport StridedView

@@ -18,6 +18,7 @@ from storage_core._base.sizes import as_integer, as_size
 from storage_core._copy.operations import copy, duplicate
 from storage_core._copy.routes import NON_BLOCKING
 from storage_core._interop.data import import_data, release_on_error
+from storage_core._interop.exportable import Exportable
 from storage_core._interop.external import alignment_of
 from storage_core._memory.view import StridedView, flat_view
 from storage_core._placement.devices import get_context, host_context
@@ -82,7 +83,7 @@ class Storage(BaseArray):
         """Whether nothing else can see the memory: no view, export, importer or other process."""
         return self.ref_count == 1 and not self._view.allocation.block.external
 
-    @cython.locals(view=StridedView)
+    @cython.locals(self=Exportable)
     def slice(self, offset: int, length: int) -> Storage:
         """Return a view of `length` elements from `offset` on. Out of range raises."""
         if type(offset) is not int or type(length) is not int or length < 0:
@@ -118,7 +119,7 @@ class Storage(BaseArray):
         return self.view()
 
     @release_on_error
-    @cython.locals(target=StridedView, source=StridedView)
+    @cython.locals(self=Exportable, source=StridedView)
     def copy_from(self, src: object, *, non_blocking: bool = False, convert: bool = False) -> None:
         """Overwrite the elements with `src`, which has the same length.
 

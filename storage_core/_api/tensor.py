@@ -23,6 +23,7 @@ from storage_core._copy.operations import copy as copy_elements
 from storage_core._copy.operations import duplicate
 from storage_core._copy.routes import NON_BLOCKING
 from storage_core._interop.data import import_data, release_on_error
+from storage_core._interop.exportable import Exportable
 from storage_core._memory.view import StridedView, packed_view, strided_view
 from storage_core.errors import (
     CopyRequiredError,
@@ -32,7 +33,18 @@ from storage_core.errors import (
 )
 
 
-class Tensor(BaseArray):
+@cython.cclass
+class TensorFields(Exportable):
+    """A Tensor's fields, which are a C struct once compiled. Tensor stays a plain class."""
+
+    __slots__ = ("_base", "_requires_grad", "_storage")
+
+    _base: StridedView  # Its extent is `storage`, which is made only when someone asks for it.
+    _storage: Storage | None
+    _requires_grad: bool
+
+
+class Tensor(BaseArray, TensorFields):
     """An n-dimensional view of a Storage.
 
     Args:
@@ -43,11 +55,7 @@ class Tensor(BaseArray):
         requires_grad: A flag for the library above, for floating and complex dtypes.
     """
 
-    __slots__ = ("_base", "_requires_grad", "_storage")
-
-    _base: StridedView  # Its extent is `storage`, which is made only when someone asks for it.
-    _storage: Storage | None
-    _requires_grad: bool
+    __slots__ = ()
 
     def __init__(
         self,
@@ -125,11 +133,11 @@ class Tensor(BaseArray):
         view = self._view
         return _viewed(self, view.at(0, view.shape[::-1], view.strides[::-1]))
 
-    @cython.locals(view=StridedView)
+    @cython.locals(self=TensorFields)
     def __getitem__(self, key: object) -> Tensor:
         """Return a view, by NumPy's basic indexing: integers, slices, None and `...`."""
         view = self._view
-        offset, shape, strides = select(view.shape, view.strides, key)
+        offset, shape, strides = select(view.get_shape(), view.strides, key)
         return _viewed(self, view.at(offset, shape, strides))
 
     def __len__(self) -> int:
@@ -157,14 +165,14 @@ class Tensor(BaseArray):
     def __contains__(self, value: object) -> bool:
         raise InvalidArgumentError("A Tensor does not compare values. Search its to_numpy().")
 
-    @cython.locals(view=StridedView)
+    @cython.locals(self=TensorFields)
     def permute(self, *axes: int | Iterable[int]) -> Tensor:
         """Return a view whose axis `i` is this one's axis `axes[i]`."""
         view = self._view
-        shape, strides = permute(view.shape, view.strides, as_variadic_axes(axes, "axes"))
+        shape, strides = permute(view.get_shape(), view.strides, as_variadic_axes(axes, "axes"))
         return _viewed(self, view.at(0, shape, strides))
 
-    @cython.locals(view=StridedView)
+    @cython.locals(self=TensorFields)
     def reshape(self, *shape: int | Iterable[int], copy: bool | None = None) -> Tensor:
         """Return the elements in another shape, of which one length may be -1.
 
@@ -174,7 +182,7 @@ class Tensor(BaseArray):
             check_copy(copy)
         view = self._view
         size = view.nbytes // view.itemsize
-        wanted = complete_shape(as_variadic_axes(shape, "shape"), view.shape, size)
+        wanted = complete_shape(as_variadic_axes(shape, "shape"), view.get_shape(), size)
         if not size:
             _check_size(wanted, layout.c_strides(wanted), view.dtype)
         if view.is_contiguous and not copy:
@@ -193,6 +201,7 @@ class Tensor(BaseArray):
         packed = duplicate(view, view.allocation.context, view.dtype)
         return self._like(packed.at(0, wanted, layout.c_strides(wanted)))
 
+    @cython.locals(self=TensorFields)
     def contiguous(self) -> Tensor:
         """Return `self` if it is contiguous, or else a packed copy made on its device."""
         return self if self._view.is_contiguous else self.clone()
@@ -231,7 +240,7 @@ class Tensor(BaseArray):
         return self.to_numpy().item()
 
     @release_on_error
-    @cython.locals(target=StridedView, source=StridedView)
+    @cython.locals(self=TensorFields, source=StridedView)
     def copy_from(self, src: object, *, non_blocking: bool = False, convert: bool = False) -> None:
         """Overwrite this view's elements with `src`, and no byte between them.
 
@@ -246,7 +255,7 @@ class Tensor(BaseArray):
         source = import_data(src, target.dtype)[0]
         if source.dtype is not target.dtype:
             writes.require_dtype(target, source, bool(convert))
-        if source.shape != target.shape:
+        if source.get_shape() != target.get_shape():
             source = writes.broadcast(source, target.shape)
         copy_elements(target, source, NON_BLOCKING if non_blocking else 0)
 
@@ -293,7 +302,7 @@ class Tensor(BaseArray):
 
     def _as_own_class(self, plain: Tensor, memo: dict[int, Any] | None) -> Self:
         """Give `plain` this one's class and a subclass's attributes, deep-copied with a `memo`."""
-        result = object.__new__(type(self))
+        result = Tensor.__new__(type(self))
         if memo is not None:
             memo[id(self)] = result
         state: Any = object.__getstate__(self)
@@ -306,6 +315,7 @@ class Tensor(BaseArray):
             object.__setattr__(result, name, value)
         return result
 
+    @cython.locals(self=TensorFields)
     def _like(self, view: StridedView) -> Tensor:
         return tensor_of(view, view, self._requires_grad and dtypes.is_differentiable(view.dtype))
 

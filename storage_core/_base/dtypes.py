@@ -37,6 +37,7 @@ _resolved: dict[object, DType] = {}
 _packers: dict[DType, Callable[[object], bytes]] = {}
 # NumPy works `dtype.name` out in Python on every access.
 _names: dict[DType, str] = {}
+_last_size: tuple[DType | None, int] = None, 0
 
 
 def resolve(spec: object) -> DType:
@@ -94,9 +95,18 @@ def name_of(dtype: DType) -> str:
     return _names[dtype]
 
 
+def size_of(dtype: DType) -> int:
+    """Return the item size. The last answer is kept, since compiled code is slow to ask NumPy."""
+    global _last_size
+    last = _last_size
+    if last[0] is not dtype:
+        last = _last_size = dtype, dtype.itemsize
+    return last[1]
+
+
 def is_extended(dtype: DType) -> bool:
     """Say whether the dtype comes from ml_dtypes, so that NumPy's protocols cannot name it."""
-    return _names[dtype] in _EXTENDED
+    return dtype.isbuiltin == 2
 
 
 def is_floating(dtype: DType) -> bool:

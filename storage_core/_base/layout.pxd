@@ -2,8 +2,5 @@
 
 cimport cython
 
-@cython.locals(axis=Py_ssize_t, strides=list)
+@cython.locals(axis=Py_ssize_t, strides=tuple)
 cpdef tuple c_strides(tuple shape)
-
-@cython.locals(axis=Py_ssize_t, axes=list, lengths=list, steps=list, other_steps=list)
-cpdef tuple simplify_pair(tuple shape, tuple strides, tuple others)

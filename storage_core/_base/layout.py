@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import TypeAlias
@@ -16,12 +17,11 @@ MAX_AXES = 64
 def c_strides(shape: Axes) -> Axes:
     """Return the strides of packed elements in C order."""
     axis = len(shape)
-    strides, step = [1] * axis, 1
+    strides: Axes = (1,) if axis else ()
     while axis > 1:
         axis -= 1
-        step *= shape[axis] or 1
-        strides[axis - 1] = step
-    return tuple(strides)
+        strides = (strides[0] * (shape[axis] or 1),) + strides  # noqa: RUF005 (quicker)
+    return strides
 
 
 def extent(shape: Axes, strides: Axes) -> tuple[int, int]:
@@ -63,6 +63,7 @@ def simplify(shape: Axes, strides: Axes) -> tuple[Axes, Axes]:
     return tuple(lengths), tuple(steps)
 
 
+@functools.lru_cache(256)
 def simplify_pair(shape: Axes, strides: Axes, others: Axes) -> tuple[Axes, int, Axes, int, Axes]:
     """Describe a copy with as few axes as possible, which step forwards through the target.
 

@@ -1,7 +1,7 @@
 # The C types of operations.py, for the compiled core.
 
 cimport cython
-from storage_core._base.dtypes cimport check_conversion
+from storage_core._base.dtypes cimport check_conversion, size_of
 from storage_core._copy.conversion cimport convert
 from storage_core._copy.filling cimport repeat
 from storage_core._copy.strided cimport copy_strided
@@ -11,6 +11,8 @@ from storage_core._memory.allocation cimport Allocation
 from storage_core._placement.allocating cimport allocate
 from storage_core._memory.view cimport StridedView, packed_view
 from storage_core._device.context cimport DeviceContext
+
+cdef list watchers
 
 @cython.locals(access=Access)
 cpdef copy(StridedView target, StridedView source, int flags=*)

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from storage_core._base.dtypes import DType, check_conversion
+from storage_core._base.dtypes import DType, check_conversion, size_of
 from storage_core._copy import routes, strided_fallbacks, transfers
 from storage_core._copy.conversion import convert
 from storage_core._copy.filling import repeat
@@ -144,7 +144,7 @@ def duplicate(
     if source.allocation.context.is_meta and not context.is_meta:
         source.require_values()  # Before an allocation could fail for another reason.
     count = source.nbytes // source.itemsize
-    allocation = allocate(context, count * dtype.itemsize, pinned_for)
+    allocation = allocate(context, count * size_of(dtype), pinned_for)
     try:
         target = packed_view(allocation, 0, count, dtype, source.lengths, False)
         copy(target, source, flags)

@@ -72,7 +72,7 @@ def _copy_on_device(target: StridedView, source: StridedView) -> bool:
             source.start,
             source.strides,
             source.itemsize,
-            source.shape,
+            source.get_shape(),
         )
         if submit(context, target, source, context.strided_copy.copy_strided, both):
             return True

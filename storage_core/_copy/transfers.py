@@ -41,15 +41,15 @@ def submit(
         wait_for(stream, target, write=True, replace=target.is_contiguous and not is_partial)
     if source is not None and (stream is not None or source.allocation.block.pending is not None):
         wait_for(stream, source, write=False, replace=False)
-    handle = None if stream is None else stream.handle
+    arguments += (None,) if stream is None else (stream.handle,)
     outcome = None
     try:
         try:
             try:
-                outcome = function(*arguments, handle)
+                outcome = function(*arguments)
             except Exception as error:
                 context.recover(function, error)
-                outcome = context.call_once(function, *arguments, handle)
+                outcome = context.call_once(function, *arguments)
         finally:
             # Even a call that failed may have queued part of its work.
             if stream is not None and outcome is not NotImplemented:

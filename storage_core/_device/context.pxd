@@ -11,6 +11,7 @@ cdef class DeviceContext:
     cdef public StreamState default_stream, all_streams
     cdef public bint is_host, is_meta, inherited, has_many_streams
 
+    cdef _call(self, function, tuple arguments)
     cpdef require_usable(self)
 
     @cython.locals(stream=StreamState)

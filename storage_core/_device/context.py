@@ -116,6 +116,9 @@ class DeviceContext:
 
     def call(self, function: Callable[..., T], *arguments: object) -> T:
         """Call the driver. If it runs out of memory, empty the cache and try once more."""
+        return self._call(function, arguments)
+
+    def _call(self, function: Callable[..., T], arguments: tuple[object, ...]) -> T:
         self.require_usable()
         try:
             return function(*arguments)
@@ -135,7 +138,7 @@ class DeviceContext:
     def call_with_user_input(self, function: Callable[..., T], *arguments: object) -> T:
         """Call the driver with an object of the user's, which it may refuse."""
         try:
-            return self.call(function, *arguments)
+            return self._call(function, arguments)
         except BackendError as error:
             cause = error.__cause__
             if isinstance(cause, IndexError):

@@ -71,7 +71,7 @@ def checked_stream(context: DeviceContext, argument: Any) -> object:
     """Check the type of a consumer's `stream=`, unless the backend is the judge of that."""
     takes_objects = context.capabilities[StreamObjects] is not None
     is_object = takes_objects and not hasattr(argument, "__index__")
-    return argument if argument is None or is_object else as_integer(argument, "stream")
+    return argument if is_object else as_integer(argument, "stream")
 
 
 def waits_on_host(context: DeviceContext) -> bool:

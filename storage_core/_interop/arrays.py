@@ -39,7 +39,8 @@ def to_array(view: StridedView) -> NDArray:
     strides = None if view.is_contiguous else [step * view.itemsize for step in view.strides]
     # Given the memoryview itself, NumPy could skip `base` and refer to an array beneath it.
     buffer: Any = PickleBuffer(memory.toreadonly() if view.readonly else memory)
-    base = ExportBase(view.shape, view.dtype, buffer, view.start if view.nbytes else 0, strides)
+    start = view.start if view.nbytes else 0
+    base = ExportBase(view.get_shape(), view.dtype, buffer, start, strides)
     base.allocation = allocation
     base.tokens = tokens
     if block.pinned_for is not None and block.arrays is not None:

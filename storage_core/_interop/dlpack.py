@@ -38,8 +38,9 @@ def export(
     origin = view.allocation.context
     context = _destination(origin, dl_device)
     versioned = max_version is not None and _pair(max_version, "max_version")[0] >= 1
-    stream = addresses.checked_stream(context, stream)
-    on_host = stream is None and addresses.waits_on_host(context)
+    if stream is not None:
+        stream = addresses.checked_stream(context, stream)
+    on_host = stream is None and not context.is_host and addresses.waits_on_host(context)
     consumer = None
     if context.is_host and stream not in (None, _NO_ORDERING):
         raise InvalidArgumentError(f"Host memory has no streams: pass None, not {stream!r}.")
@@ -99,14 +100,15 @@ def _obstacle(view: StridedView, context: DeviceContext, versioned: bool) -> str
 
 
 def _capsule(
-    view: StridedView, consumer: StreamState | None, *, versioned: bool, copied: bool
+    view: StridedView, consumer: StreamState | None, versioned: bool, copied: bool
 ) -> object:
     allocation = view.allocation
     owner: object
     if allocation.context.is_host:
         owner = array = arrays.to_array(view)
         address = allocation.address()
-        export_index.remember(view, address)
+        if allocation.block.needs_index:
+            export_index.remember(view, address)
         if view.is_contiguous and view.nbytes and not (copied or dtypes.is_extended(view.dtype)):
             # NumPy's own capsule says all that ours would.
             return array.__dlpack__(max_version=capsules.VERSION if versioned else None)

@@ -1,3 +1,4 @@
+# cython: binding=True
 """The ways out of a Storage or a Tensor, written once for both."""
 
 from __future__ import annotations
@@ -6,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from storage_core._base import dtypes
+from storage_core._base import cython, dtypes
 from storage_core._base.dtypes import DTypeLike, NDArray
 from storage_core._copy.operations import copy as copy_elements
 from storage_core._interop import addresses, cuda_array, dlpack
@@ -19,6 +20,7 @@ from storage_core._placement.spilling import is_spilled
 from storage_core.errors import CopyRequiredError, DTypeMismatchError
 
 
+@cython.cclass
 class Exportable:
     """Elements that other libraries can read. Only `to_numpy` and `tobytes` download unasked."""
 

@@ -13,7 +13,7 @@ import numpy as np
 from numpy import ndarray
 
 from storage_core._base import dtypes, layout
-from storage_core._base.dtypes import DType, NDArray, known_dtype
+from storage_core._base.dtypes import DType, NDArray, is_extended, known_dtype
 from storage_core._base.layout import Axes
 from storage_core._base.sizes import format_bytes
 from storage_core._device.context import DeviceContext
@@ -112,12 +112,12 @@ def wrap_array(array: NDArray) -> Imported:
     """Wrap a NumPy array. For a packed one, NumPy's own flags answer all the checks."""
     if type(array) is not ndarray:
         array = array.view(ndarray)  # A subclass may give its attributes other meanings.
-    dtype, flags = known_dtype(array.dtype), array.flags
-    is_packed = flags.c_contiguous and flags.aligned and array.size
+    dtype, flags, size = known_dtype(array.dtype), array.flags, array.size
+    is_packed = flags.c_contiguous and flags.aligned and size
     if dtype is not None and is_packed and (flags.owndata or export_index.is_original(array)):
-        memory = _flat_bytes(array)
-        allocation = adopt(host_context(), memory, array.nbytes, array)
-        return packed_view(allocation, 0, array.size, dtype, array.shape, memory.readonly), None
+        memory = _flat_bytes(array, dtype)
+        allocation = adopt(host_context(), memory, len(memory), array)
+        return packed_view(allocation, 0, size, dtype, array.shape, memory.readonly), None
     geometry = array.dtype, array.shape, array.strides
     address, readonly = address_of(array), not flags.writeable
     return wrap_external(External(host_context(), address, *geometry, readonly, array))
@@ -149,8 +149,8 @@ def _obstacle(
     return None
 
 
-def _flat_bytes(array: NDArray) -> memoryview:
-    if array.dtype.isbuiltin == 2:  # From ml_dtypes, for which the buffer protocol has no format.
+def _flat_bytes(array: NDArray, dtype: DType) -> memoryview:
+    if is_extended(dtype):  # The buffer protocol has no format for it.
         array = array.view(f"u{array.itemsize}")
     return array.data.cast("B")
 

@@ -42,8 +42,9 @@ def _expose_cycles(phase: str, info: dict[str, int]) -> None:
         found = {id(one): one for one in frontier if id(one) not in seen and _may_be_garbage(one)}
         seen |= found
         for one in found.values():
-            if issubclass(type(one), Exportable) and hasattr(one, "_view"):
-                _leases.pop(ref(one._view.allocation), None)
+            view = getattr(one, "_view", None) if issubclass(type(one), Exportable) else None
+            if view is not None:
+                _leases.pop(ref(view.allocation), None)
         frontier = gc.get_referents(*found.values())
 
 

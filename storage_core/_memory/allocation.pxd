@@ -13,6 +13,10 @@ cdef class Residency:
     cdef public Py_ssize_t uses, spills, ticket, interval, last_use, due
 
 @cython.final
+cdef class _Token:
+    pass
+
+@cython.final
 cdef class _Finalizer:
     cdef public Block block
     cdef public Residency residency
@@ -29,6 +33,9 @@ cdef class Allocation:
     cdef readonly _Finalizer finalizer
 
     cpdef token(self)
+    cpdef export_token(self)
+    cpdef memory(self)
+    cpdef address(self)
 
 cpdef Block empty_block()
 cpdef hide_from_collector(value)

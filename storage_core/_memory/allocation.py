@@ -86,7 +86,16 @@ class Residency:
         self.last_use = self.due = clock
 
 
+@cython.freelist(8)
+@cython.cclass
+class _Token:
+    """An object that only counts its holders."""
+
+    __slots__ = ()
+
+
 @cython.no_gc
+@cython.freelist(8)
 @cython.cclass
 class _Finalizer:
     """Returns a block to its pool when dropped. The collector must not see it."""
@@ -166,7 +175,7 @@ class Allocation:
         if self.exports is None:
             with lock:
                 if self.exports is None:
-                    self.exports = object()
+                    self.exports = _Token()
         return self.exports
 
     def has_exports(self) -> bool:
@@ -250,7 +259,7 @@ def _allocation_of(context: DeviceContext, block: Block) -> Allocation:
     allocation.context = context
     allocation.block = block
     allocation.guards = ()
-    allocation.counter = object()
+    allocation.counter = _Token()
     allocation.exports = allocation.residency = None
     allocation.finalizer = None
     return allocation
@@ -259,7 +268,7 @@ def _allocation_of(context: DeviceContext, block: Block) -> Allocation:
 def _references_with_no_holder() -> int:
     """Measure how many references `ref_count` sees anyway, which differs between builds."""
     allocation = Allocation()
-    allocation.counter = object()
+    allocation.counter = _Token()
     return sys.getrefcount(allocation.counter)
 
 

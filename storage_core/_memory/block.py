@@ -50,6 +50,7 @@ class Ranges:
 
 
 @cython.no_gc
+@cython.freelist(8)
 @cython.cclass
 class Block:
     """A backend's handle, which never moves or resizes.

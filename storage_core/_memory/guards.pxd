@@ -6,16 +6,18 @@ from storage_core._memory.allocation cimport Allocation
 from storage_core._memory.view cimport StridedView
 from storage_core._device.streams cimport StreamState
 
+cdef Lock lock
+
 cdef class GuardSet:
     cdef public tuple reads, writes, views, leases
     cdef public object thread, task, wakeup, since, yields_until
     cdef public StreamState stream
     cdef public bint is_held, is_users, is_optional
 
-    @cython.locals(lock=Lock, view=StridedView, alone=tuple)
+    @cython.locals(view=StridedView, alone=tuple)
     cpdef acquire(self, timeout)
 
-    @cython.locals(lock=Lock, view=StridedView, allocation=Allocation, guards=tuple)
+    @cython.locals(view=StridedView, allocation=Allocation, guards=tuple)
     cpdef release(self)
 
 cpdef current_task()

@@ -16,9 +16,8 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import TypeVar
 
-from storage_core._base import fork
-from storage_core._base.locks import lock as _lock
-from storage_core._base.locks import may_wait
+from storage_core._base import cython, fork
+from storage_core._base.locks import lock, may_wait
 from storage_core._device.context import DeviceContext
 from storage_core._device.streams import StreamState
 from storage_core._memory.allocation import Allocation, without_memory
@@ -47,6 +46,8 @@ class _Thread(threading.local):
 _this_thread = _Thread()
 
 
+@cython.freelist(8)
+@cython.cclass
 class GuardSet:
     """The guards of one operation, which belong to the thread that takes them.
 
@@ -94,7 +95,7 @@ class GuardSet:
     def acquire(self, timeout: float | None) -> None:
         """Take the guards. Call `release` afterwards even if this raises."""
         self.thread = _this_thread.number
-        lock, alone = _lock, (self,)
+        alone = (self,)
         try:
             lock.acquire()
             for view in self.views:
@@ -115,7 +116,6 @@ class GuardSet:
     def release(self) -> None:
         """Give up the guards or the wait. A second call finishes one that was interrupted."""
         self.is_held = False
-        lock = _lock
         try:
             lock.acquire()
             self.is_held = False  # Again: it may just have been handed the guards it waited for.
@@ -143,7 +143,7 @@ class GuardSet:
         is_watchful = self.is_optional or threading.get_ident() == threading.main_thread().ident
         longest = _YIELD_SECONDS if is_watchful else 3600
         try:
-            with _lock:
+            with lock:
                 if can_wait and (writers := self._waiting_writers()):
                     patience = max(_YIELD_SECONDS, now - min([other.since for other in writers]))
                     self.yields_until = min(now + patience, deadline)
@@ -152,7 +152,7 @@ class GuardSet:
                     if self not in view.allocation.guards:
                         view.allocation.guards += (self,)
             while True:
-                with _lock:
+                with lock:
                     self._refuse_if_held_here(task)
                     if self.is_held or self.may_go():
                         self.is_held = True

@@ -8,10 +8,12 @@ from storage_core._memory.guards cimport GuardSet
 from storage_core._memory.view cimport StridedView
 from storage_core._device.streams cimport StreamEvent, StreamState
 
+cdef Lock lock
+
 @cython.locals(allocation=Allocation, block=Block)
 cpdef wait_for(StreamState stream, StridedView view, bint write, bint replace)
 
-@cython.locals(lock=Lock, block=Block, event=StreamEvent, pending=dict, kept=Py_ssize_t)
+@cython.locals(block=Block, event=StreamEvent, pending=dict, kept=Py_ssize_t)
 cpdef note(StreamState stream, StridedView view, bint write, bint keep)
 
 cpdef hold_back_native_scopes(StreamState stream, StridedView view)

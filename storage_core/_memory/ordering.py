@@ -6,7 +6,7 @@ conflict with it, unless they are on its own stream, which runs in order anyway.
 
 from __future__ import annotations
 
-from storage_core._base.locks import lock as _lock
+from storage_core._base.locks import lock
 from storage_core._device.streams import StreamEvent, StreamState
 from storage_core._memory.block import Block, PendingAccess
 from storage_core._memory.guards import GuardSet
@@ -58,7 +58,7 @@ def note(stream: StreamState, view: StridedView, write: bool, keep: bool) -> Non
     """Note that the work so far on `stream` uses `view` and, with `keep`, needs it alive."""
     if not view.nbytes:
         return
-    block, lock = view.allocation.block, _lock
+    block = view.allocation.block
     try:
         lock.acquire()
         event = stream.open_event
@@ -129,7 +129,7 @@ def _note_kernels_of(scope: GuardSet, view: StridedView) -> None:
 
 
 def _forget(block: Block, spent: list[tuple[PendingAccess, StreamEvent]]) -> None:
-    with _lock:
+    with lock:
         pending = block.pending or {}
         for access, event in spent:
             if pending.get(access) is event:
@@ -152,7 +152,7 @@ def _prune(block: Block) -> None:
         else:
             busy.add(event.stream)
     _forget(block, spent)
-    with _lock:
+    with lock:
         if block.pending is not None and len(block.pending) > _MOST_NOTES:
             block.pending = _merged(block.pending)
         block.prune_at = min(2 * len(block.pending or ()) + _FEW_NOTES, _MOST_NOTES)

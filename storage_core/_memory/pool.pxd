@@ -11,7 +11,8 @@ cdef class Pool:
     cdef public list returned
     cdef public Lock lock
     cdef public Py_ssize_t allocated, cached, slack, peak, hits, misses, clock
-    cdef Py_ssize_t _pinned_floor, _floor, _total, _largest, _most_cached
+    cdef Py_ssize_t _pinned_floor, _floor, _total, _most_cached
+    cdef object _largest  # A request, which it is compared with, may exceed any C integer.
     cdef DeviceContext _context
     cdef dict _buckets
 
@@ -21,11 +22,11 @@ cdef class Pool:
     @cython.locals(block=Block, newest=Block)
     cpdef Block reuse(self, Py_ssize_t nbytes, Py_ssize_t size, bint allow_slack)
 
-    @cython.locals(mask=Py_ssize_t, padding=Py_ssize_t)
+    @cython.locals(mask=Py_ssize_t, padding=Py_ssize_t, largest=Py_ssize_t)
     cpdef Py_ssize_t size_class(self, Py_ssize_t nbytes) except -1
 
     @cython.locals(block=Block, size=Py_ssize_t, returned=list)
-    cdef _cache_returned(self)
+    cdef Block _cache_returned(self, Py_ssize_t wanted=*)
 
     cdef Block _search(self, Py_ssize_t size, Py_ssize_t largest)
     cdef Py_ssize_t _slack_allowed(self, Py_ssize_t size) except? -1

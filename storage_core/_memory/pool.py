@@ -86,14 +86,14 @@ class Pool:
         """Return a cached block for a request, if one suits it."""
         try:
             self.lock.acquire()
-            self._cache_returned()
-            bucket = self._buckets.get(size)
-            newest = bucket[-1] if bucket else None
-            block: Block | None
-            if newest is not None and newest.pending is None:
-                block = bucket.pop()  # type: ignore[union-attr]
-            else:
-                block = self._search(size, size + self._slack_allowed(size) * allow_slack)
+            block = self._cache_returned(size)
+            if block is None:
+                bucket = self._buckets.get(size)
+                newest = bucket[-1] if bucket else None
+                if newest is not None and newest.pending is None:
+                    block = bucket.pop()  # type: ignore[union-attr]
+                else:
+                    block = self._search(size, size + self._slack_allowed(size) * allow_slack)
             if block is not None:
                 block.requested, block.slack, block.age = nbytes, block.size - size, 0
                 self.cached -= block.size
@@ -205,11 +205,14 @@ class Pool:
             mask = 63 if nbytes <= 512 else 511
         else:
             mask = (1 << (nbytes - 1).bit_length() - 5) - 1
-        padding = -nbytes & mask
-        return nbytes + padding if padding <= self._largest - nbytes else self._largest
+        padding, largest = -nbytes & mask, self._largest
+        return nbytes + padding if padding <= largest - nbytes else largest
 
-    def _cache_returned(self) -> None:
-        """Move the returned blocks into the cache."""
+    def _cache_returned(self, wanted: int = -1) -> Block | None:
+        """Move the returned blocks into the cache, but hand on the last if it is `wanted`.
+
+        That takes an idle block of this size, which still counts as cached.
+        """
         returned = self.returned
         returned.reverse()  # Oldest last. A block that is dropped meanwhile only ages too soon.
         while returned:
@@ -222,10 +225,13 @@ class Pool:
             self.slack -= block.slack
             self.cached += size
             block.age = self.clock = self.clock + 1
+            if size == wanted and block.pending is None and not returned:
+                return block
             bucket = self._buckets.get(size)
             if bucket is None:
                 bucket = self._buckets[size] = deque()
             bucket.append(block)
+        return None
 
     def _search(self, size: int, largest: int) -> Block | None:
         """Remove and return the smallest cached block that suits a request."""

@@ -2,7 +2,8 @@
 
 cimport cython
 from storage_core._memory.allocation cimport Allocation
-from storage_core._base.layout cimport c_strides, simplify_pair
+from storage_core._base.dtypes cimport size_of
+from storage_core._base.layout cimport c_strides
 from storage_core._memory.block cimport flag
 
 @cython.final
@@ -14,6 +15,7 @@ cdef class StridedView:
     cdef readonly int itemsize
     cdef readonly flag is_contiguous, readonly
 
+    cpdef tuple get_shape(self)
     cpdef StridedView at(self, Py_ssize_t offset, tuple shape, tuple strides)
 
     @cython.locals(mine=Allocation, theirs=Allocation)

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from storage_core._base import cython, dtypes, layout
-from storage_core._base.dtypes import DType, NDArray
+from storage_core._base.dtypes import DType, NDArray, size_of
 from storage_core._base.layout import Axes, c_strides, simplify_pair
 from storage_core._memory.allocation import Allocation
 from storage_core.errors import (
@@ -68,6 +68,10 @@ class StridedView:
 
     @property
     def shape(self) -> Axes:
+        return self.get_shape()
+
+    def get_shape(self) -> Axes:
+        """Compiled code calls a method directly, but must look a property up."""
         lengths = self.lengths
         return (self.nbytes // self.itemsize,) if lengths is None else lengths
 
@@ -185,7 +189,7 @@ def flat_view(
     view = StridedView()
     view.allocation = allocation
     view.dtype = dtype
-    view.itemsize = itemsize = dtype.itemsize
+    view.itemsize = itemsize = size_of(dtype)
     view.lengths = None
     view.strides = _UNIT_STRIDE
     view.start = view.low = start
@@ -231,7 +235,7 @@ def strided_view(
     view = StridedView()
     view.allocation = allocation
     view.dtype = dtype
-    view.itemsize = itemsize = dtype.itemsize
+    view.itemsize = itemsize = size_of(dtype)
     view.lengths = shape
     view.strides = strides
     view.start = start
@@ -264,8 +268,8 @@ def covers_allocation(view: StridedView) -> bool:
 
 def simplified(target: StridedView, source: StridedView) -> tuple[StridedView, StridedView]:
     """Give both ends one shape, with few axes, in the order of the target's memory."""
-    shape, strides, source_strides = target.shape, target.strides, source.strides
-    if shape != source.shape:
+    shape, strides, source_strides = target.get_shape(), target.strides, source.strides
+    if shape != source.get_shape():
         if target.is_contiguous:
             shape = source.shape
             strides = layout.c_strides(shape)

@@ -8,6 +8,7 @@ from storage_core._memory.pool cimport Pool
 from storage_core._placement.tiers cimport Tier
 
 cdef dict _tiers
+cdef list _watchers
 cdef Py_ssize_t _UNLIMITED
 
 @cython.locals(allocation=Allocation, tier=Tier)

@@ -14,7 +14,8 @@ from storage_core._placement.tiers import Share, Tier, tiers
 watchers: list[Callable[[Allocation], None]] = []
 """Called with each allocation that has been given a block."""
 
-_tiers, _UNLIMITED = tiers, UNLIMITED  # Under these names they have C types.
+# Under these names they have C types.
+_tiers, _watchers, _UNLIMITED = tiers, watchers, UNLIMITED
 
 
 def allocate(
@@ -45,8 +46,8 @@ def allocate_scratch(
         if pinned_for is not None and pinned_pool is not None:
             allocation.block.pin_for(pinned_for)
         return allocation
-    allocation = from_tier(context, tier, pinned_pool or tier.pool, nbytes)
-    if watchers:
+    allocation = from_tier(context, tier, tier.pool if pinned_pool is None else pinned_pool, nbytes)
+    if _watchers:
         announce(allocation)
     return allocation
 
@@ -75,7 +76,9 @@ def from_tier(context: DeviceContext, tier: Tier, pool: Pool, nbytes: int) -> Al
     size, block = pool.size_for(nbytes), None
     if tier.limit == _UNLIMITED or tier.reserved() <= tier.limit:
         block = pool.reuse(nbytes, size, tier.limit == _UNLIMITED)
-    return from_pool(context, pool, block or room.take_block(tier, pool, nbytes, size))
+    if block is None:
+        block = room.take_block(tier, pool, nbytes, size)
+    return from_pool(context, pool, block)
 
 
 def announce(allocation: Allocation) -> None:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import storage_core as sc
-from storage_core._memory import guards
+from storage_core._base.locks import lock
 from storage_core.testing.threads import together
 from tests.support.processes import run_python
 from tests.support.spy import EVERYTHING, Spy
@@ -49,7 +49,7 @@ def test_dropping_a_storage_calls_no_driver_and_takes_no_lock(install_backend):
     storages = [sc.zeros(64, device=spy.first), sc.zeros(64, pinned_for=spy.first)]
     storages[0].copy_from(storages[1], non_blocking=True)
     spy.calls.clear()
-    with guards._lock:
+    with lock:
         together(storages.clear)
     assert spy.calls == []
 

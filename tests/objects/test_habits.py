@@ -2,6 +2,7 @@
 
 import copy
 import operator
+import pickle
 import threading
 
 import importlib_metadata
@@ -148,3 +149,15 @@ def test_float_and_int_take_a_real_tensor_with_no_axes(device):
         for convert in float, int:
             with pytest.raises(TypeError, match="item"):
                 convert(refused)
+
+
+@pytest.mark.parametrize(
+    "use", [sc.Tensor.clone, sc.Tensor.numpy, sc.Tensor.__dlpack__, sc.astensor, pickle.dumps]
+)
+def test_a_subclass_that_skips_init_raises_and_does_not_crash(use):
+    class Careless(sc.Tensor):
+        def __init__(self):
+            pass
+
+    with pytest.raises(AttributeError):
+        use(Careless())
