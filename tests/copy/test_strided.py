@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import storage_core as sc
-from storage_core._copy import strided, transfers
+from storage_core._copy import staging, strided, transfers
 from storage_core.testing.samples import noise
 from tests.support.parts import need_device, need_kernels, need_module
 
@@ -62,8 +62,8 @@ def test_a_device_without_a_kernel_reads_a_large_transpose_in_few_calls(bare_dev
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_a_large_tensor_is_downloaded_through_little_device_memory(device, dtype, monkeypatch):
     need_device(device)
-    monkeypatch.setattr(strided, "_PIECE_BYTES", 2**14)
-    monkeypatch.setattr(strided, "_FETCHED_PIECE_BYTES", 2**15)
+    monkeypatch.setattr(staging, "CHUNK_BYTES", 2**13)  # A piece is two of these.
+    monkeypatch.setattr(strided, "_FETCHED_PIECE", 4)
     array = np.arange(3 * 70 * 90, dtype="float32").reshape(3, 70, 90)
     tensor = sc.astensor(array, device=device)[:, ::-1].permute(0, 2, 1)
     result = sc.empty(array.size, dtype)
