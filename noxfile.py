@@ -160,7 +160,6 @@ def compat(session: nox.Session, version: str, lowest: bool) -> None:
     env = {"PATH": os.pathsep.join([str(tools), os.environ["PATH"]])}
     if lowest:
         session.run(tools / "pip", "install", *pip_arguments("test", "torch"), *floors())
-        install_transformers(session, tools)
         session.run(tools / "pytest", *session.posargs, env=env)
     else:
         session.warn(
@@ -177,17 +176,9 @@ def run(session: nox.Session, tool: str, *arguments: str, **variables: str) -> N
     if not stamp.exists() or stamp.read_text() != fingerprint():
         session.run(sys.executable, "-m", "venv", SHARED_ENVIRONMENT)
         session.run(tools / "pip", "install", "--quiet", *pip_arguments("dev"))
-        install_transformers(session, tools)
         stamp.write_text(fingerprint())
     path = os.pathsep.join([str(tools), os.environ["PATH"]])
     session.run(tools / tool, *arguments, env={"PATH": path, **variables})
-
-
-def install_transformers(session: nox.Session, tools: Path) -> None:
-    """It needs an older tokenizers than the other tests do, so it gets a folder of its own."""
-    options = ["--quiet", "--upgrade", "--no-compile", f"--target={tools.parent / 'transformers'}"]
-    wanted = nox.project.dependency_groups(PYPROJECT, "transformers")
-    session.run(tools / "pip", "install", *options, *wanted)
 
 
 def fingerprint() -> str:

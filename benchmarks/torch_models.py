@@ -17,7 +17,7 @@ import torch.distributed as dist
 import storage_core as sc
 import storage_core.torch as sct
 from benchmarks.harness import MIB, Job, Timing, measure
-from tests.support.parts import SMOLLM, need_checkpoint, need_transformers
+from tests.support.parts import SMOLLM, need_checkpoint
 from tests.support.processes import run_python
 
 TOKENS = 16
@@ -54,7 +54,7 @@ def apart(function, *arguments):
             from benchmarks.torch_models import {function.__name__} as function
             print(json.dumps(function(pathlib.Path({folder!r}), *{arguments}), default=vars))
         """
-        output = run_python(program, path=need_transformers(), timeout=900).stdout
+        output = run_python(program, timeout=900).stdout
     timings, nbytes = json.loads(output.splitlines()[-1])
     return {name: Timing(**fields) for name, fields in timings.items()}, nbytes
 

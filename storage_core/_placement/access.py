@@ -72,7 +72,7 @@ class Access(GuardSet):
         try:
             while not _try_to_acquire(turn, 0):
                 self.release()
-                can_be_had = _try_to_acquire(turn, None)
+                can_be_had = _try_to_acquire(turn, timeout)
                 if _try_to_acquire(self, 0):
                     break
                 turn.release()  # Its holder waits for no guard, which might be held for any time.

@@ -10,7 +10,7 @@ import storage_core as sc
 from tests.checkpoint import commits
 from tests.checkpoint.samples import MIB, contents, noise
 from tests.checkpoint.seaweedfs import serving_s3
-from tests.support.parts import missing, need_module, need_transformers
+from tests.support.parts import missing, need_installed, need_module
 from tests.support.processes import run_python
 
 pytestmark = pytest.mark.programs
@@ -107,6 +107,7 @@ def test_a_wrong_key_and_a_bare_bucket_are_errors(s3):
 
 
 def test_transformers_opens_our_folders_and_we_replace_its_own(tmp_path):
+    need_installed("transformers")
     program = f"""
         import os, torch, transformers, storage_core as sc
         sizes = dict(hidden_size=16, intermediate_size=32, num_attention_heads=2, vocab_size=64)
@@ -121,4 +122,4 @@ def test_transformers_opens_our_folders_and_we_replace_its_own(tmp_path):
             loaded = transformers.AutoModelForCausalLM.from_pretrained(folder).state_dict()
             torch.testing.assert_close(loaded, state, atol=0, rtol=0)
     """
-    run_python(program, path=need_transformers(), env={"HF_HUB_OFFLINE": "1"}, timeout=280)
+    run_python(program, env={"HF_HUB_OFFLINE": "1"}, timeout=280)

@@ -1,7 +1,7 @@
 """Checkpoints as Lightning and transformers' Trainer write them.
 
 The files in `trainer` are from two steps of Trainer 5.27 on a tiny GPT-2. They are stored because
-transformers cannot be installed beside the tokenizers that the example engine needs.
+it takes long to import.
 """
 
 import argparse

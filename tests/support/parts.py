@@ -2,7 +2,6 @@
 
 import importlib.util
 import os
-import sys
 
 import pytest
 
@@ -23,13 +22,11 @@ def need_module(name):
         missing(f"{name} is not installed: {error}")
 
 
-def need_transformers():
-    """Return what a new process needs on its path for transformers, which nox installs apart."""
-    need_module("accelerate")
-    folder = os.environ.get("STORAGE_CORE_TEST_TRANSFORMERS") or f"{sys.prefix}/transformers"
-    if os.path.isdir(folder):
-        return [folder]
-    return [] if importlib.util.find_spec("transformers") else missing(f"{folder} is not there")
+def need_installed(*names):
+    """For modules that are slow to import, and that only another process uses."""
+    for name in names:
+        if importlib.util.find_spec(name) is None:
+            missing(f"{name} is not installed")
 
 
 def need_device(device):
