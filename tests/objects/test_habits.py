@@ -125,7 +125,9 @@ def test_a_copy_keeps_a_subclass_and_its_attributes(duplicate):
 
 
 @pytest.mark.parametrize("make", [sc.astensor, sc.asstorage])
-@pytest.mark.parametrize("other", [1, 1.0, np.float32(1), [1], b"1", np.ones(1), sc.asstorage([1])])
+@pytest.mark.parametrize(
+    "other", [1, 1.0, np.float32(1), [1], b"1", np.ones(1), sc.asstorage(np.ones(1))]
+)
 def test_comparing_with_data_is_refused(make, other):
     ours = make([1])
     for compare in operator.eq, operator.ne:
