@@ -29,6 +29,11 @@ def test_a_folder_that_two_writers_committed_loads():
     assert tree == {"step": 7, "ranks": {0: "first", 1: "second"}}
 
 
+def test_values_that_were_stored_only_as_tensors_come_back():
+    tree = sc.load(SAMPLES / "long_values.safetensors", nested=True)
+    assert tree == {"bytes": b"abcd", "list": [[1, 2], [3, 4]], "tuple": (0.5, 1.5, 2.5)}
+
+
 def test_a_saved_tree_comes_back():
     with sc.Checkpoint(SAMPLES / "tree.safetensors") as file:
         tree, original = file.load(nested=True), originals.tree()
