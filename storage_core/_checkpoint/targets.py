@@ -61,6 +61,8 @@ def typed(entry: Entry, target: StridedView | None) -> Entry:
 
 def import_target(data: Any) -> StridedView:
     """Return a view of the caller's own memory, which this thread may write."""
+    if isinstance(data, Mapping):
+        raise InvalidArgumentError("`into` must be flat. Name each target as in 'model.weight'.")
     view, obstacle = import_data(data, share=True, array_method=False)
     if obstacle is not None:
         raise CopyRequiredError(f"its target in `into` cannot be written in place: {obstacle}.")

@@ -185,6 +185,12 @@ def test_a_whole_model_lists_its_state_dict(save):
     assert_same(sc.load(save(model)), model.state_dict())
 
 
+def test_a_nested_into_says_how_to_name_its_targets(save):
+    tree = {"model": {"weight": torch.ones(1)}}
+    with pytest.raises(sc.InvalidArgumentError, match="must be flat"):
+        sc.load(save(tree), into=tree)
+
+
 def test_extra_state_in_a_state_dict_stops_no_tensor(save):
     class Scaled(torch.nn.Linear):
         def get_extra_state(self):
