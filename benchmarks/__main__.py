@@ -26,13 +26,13 @@ def parse_arguments():
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(benchmarks()))
     parser.add_argument(
-        "--chart", nargs="?", const=CHART, type=Path, help=f"draw the sweep, by default to {CHART}"
+        "--chart", nargs="?", const=CHART, type=Path, help=f"draw the run, by default to {CHART}"
     )
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(benchmarks()):
         parser.error(f"no such benchmark: {', '.join(sorted(unknown))}")
-    if arguments.chart and arguments.names and "sweep" not in arguments.names:
-        parser.error("--chart draws the sweep, so name that too")
+    if arguments.chart and arguments.names:
+        parser.error("--chart draws a whole run, so name no benchmark")
     return arguments
 
 
@@ -50,7 +50,7 @@ def main():
         # Imported here because nothing else needs matplotlib.
         from benchmarks import chart
 
-        chart.draw(results["sweep"], arguments.chart, caption=describe_machine())
+        chart.draw(report.ratios, results["sweep"], arguments.chart, caption=describe_machine())
 
 
 if __name__ == "__main__":

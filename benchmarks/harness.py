@@ -132,11 +132,12 @@ def _time_calls(job, calls):
 
 
 class Report:
-    """Prints rows as they are measured, and remembers which targets were met and missed."""
+    """Prints rows as they are measured, and remembers the ratios and which targets were met."""
 
     def __init__(self):
         self.met = []
         self.missed = []
+        self.ratios = {}
 
     def section(self, title):
         print(f"\n{title}\n{'-' * len(title)}", flush=True)
@@ -162,7 +163,7 @@ class Report:
 
     def ratio(self, work, ours, peers, *, target=None):
         """Print and return the ratio of Timings already taken: ours, and a dict of the peers'."""
-        ratio = min(peer.median for peer in peers.values()) / ours.median
+        ratio = self.ratios[work] = min(peer.median for peer in peers.values()) / ours.median
         verdict = "" if target is None else self._judge(work, f">= {target:g}x", ratio >= target)
         times = ", ".join(f"{name} {timing}" for name, timing in {"ours": ours, **peers}.items())
         self._row(work, f"{ratio:.2f}x", verdict, times)
