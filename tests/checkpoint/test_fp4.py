@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import storage_core as sc
+from storage_core._base import dtypes
 from storage_core._checkpoint import chunks, decoding, scale_pages, selecting
 from storage_core._checkpoint.quantized import Quantized
 from storage_core._checkpoint.reading import read_all
@@ -114,8 +115,8 @@ def test_any_slice_of_any_slice_decodes(path, scheme, is_cut_small, monkeypatch)
         monkeypatch.setattr(scale_pages, "_PAGE_BYTES", 7)
         monkeypatch.setattr(scale_pages, "_MOST_BYTES", 20)
     shards = Shards(path, None, None)
-    whole = Quantized(shards, np.dtype("float32"), {}).entries([W])[W]
-    whole.source.is_remote, whole.source.request_bytes = is_cut_small, 0 if is_cut_small else 4096
+    whole = Quantized(shards, dtypes.resolve("float32"), {}).entries([W])[W]
+    whole.source.is_remote, whole.source.request_bytes = is_cut_small, 8 if is_cut_small else 4096
     for turn in range(80):
         entry, expected = whole, product
         for _ in range(1 + turn % 2):

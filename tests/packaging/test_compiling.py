@@ -13,9 +13,12 @@ from tests.support.processes import ROOT, run_python
 @pytest.mark.parametrize(
     ("compiler", "report"), [("cc", "The core is compiled."), ("no-such-cc", "was not compiled")]
 )
-def test_the_core_is_compiled_where_it_can_be(environment, checkout, compiler, report):
+def test_the_core_is_compiled_where_it_can_be(environment, checkout, tmp_path, compiler, report):
     del environment.variables["STORAGE_CORE_PURE_PYTHON"]
-    environment.variables["CC"] = compiler
+    unoptimized = tmp_path / "cc"  # It builds much sooner.
+    unoptimized.write_text('#!/bin/sh\nexec cc "$@" -O0\n')
+    unoptimized.chmod(0o755)
+    environment.variables["CC"] = str(tmp_path / compiler)
     environment.install(checkout)
     assert report in environment.run("storage-core", "devices")
     assert environment.run_quickstart() == {"cpu"}

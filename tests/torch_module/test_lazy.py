@@ -1,8 +1,10 @@
 """A lazy parameter is an ordinary one to torch, and holds memory only while an operation runs."""
 
 import copy
+import gc
 import io
 import re
+import weakref
 
 import pytest
 
@@ -70,7 +72,11 @@ def test_a_model_runs_within_a_limit_and_writes_nothing_to_disk(path, limit):
     assert all(torch.equal(lazy(batch), model(batch)) for _ in range(3))
     after = sc.memory_stats("cpu")
     assert after.peak_bytes - before.allocated_bytes <= 3 * MIB
-    assert after.disk_bytes == before.disk_bytes
+    # What other tests left may have spilled, so see whether any of the disk's bytes go with ours.
+    gc.collect()
+    on_disk, weight = sc.memory_stats("cpu").disk_bytes, weakref.ref(lazy[0].weight)
+    del lazy
+    assert (weight(), sc.memory_stats("cpu").disk_bytes) == (None, on_disk)
 
 
 VIEWS = [
