@@ -4,6 +4,8 @@
 #include "jobs/jobs.h"
 #include "system/pool.h"
 
+enum { REMEMBERED = 32 };
+
 typedef struct {
     const Kernels *kernels;
     char *target;
@@ -18,12 +20,32 @@ static void copy_part(const void *argument, size_t begin, size_t end) {
         job->kernels->fence();
 }
 
+/* Notes a copy, and says whether this thread's latest ones have pushed its target out of the cache.
+   So the tensors of a large model are streamed, and a buffer that a loop refills is not. */
+static bool has_left_cache(const char *target, size_t nbytes) {
+    static _Thread_local struct {
+        const char *target;
+        size_t nbytes;
+    } latest[REMEMBERED];
+    static _Thread_local size_t count;
+    size_t since = nbytes;
+    for (size_t age = 1; age <= REMEMBERED && 2 * since < STREAM_COPY_FROM; age++) {
+        size_t place = (count - age) % REMEMBERED;
+        if (latest[place].target == target)
+            break;
+        since += latest[place].nbytes;
+    }
+    latest[count % REMEMBERED].target = target;
+    latest[count++ % REMEMBERED].nbytes = nbytes;
+    return 2 * since >= STREAM_COPY_FROM;
+}
+
 void run_copy(const Kernels *kernels, char *target, const char *source, size_t nbytes) {
     if (nbytes < POOL_SHARES_FROM) {
         memcpy(target, source, nbytes);
         return;
     }
-    CopyJob job = {kernels, target, source, .stream = 2 * nbytes >= STREAM_COPY_FROM};
+    CopyJob job = {kernels, target, source, .stream = has_left_cache(target, nbytes)};
     pool_run(copy_part, &job, nbytes, 1);
 }
 
