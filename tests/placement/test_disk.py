@@ -36,6 +36,8 @@ def device(request, install_backend):
 @pytest.fixture(autouse=True)
 def _no_host_limit():
     gc.collect()
+    sc.set_limit("cpu", 0, spill=True)  # What other tests still hold must not spill in this one.
+    sc.set_limit("cpu", None)
     sc.empty_cache()
     yield
     sc.set_limit("cpu", None)
