@@ -59,6 +59,8 @@ class Backing(Protocol):
         """Copy `nbytes` from `offset` on to byte `start` of a resident target on any device."""
 
 
+@cython.no_gc
+@cython.cclass
 class Residency:
     """Where the bytes of one allocation are, and when they will probably be needed next.
 

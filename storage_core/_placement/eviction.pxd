@@ -5,7 +5,7 @@ from storage_core._memory.allocation cimport Allocation, Residency
 
 @cython.final
 cdef class EvictionQueue:
-    cdef public Py_ssize_t clock
+    cdef public Py_ssize_t clock, usual_bytes
     cdef Py_ssize_t _sweep_at
     cdef list _earliest, _latest
 

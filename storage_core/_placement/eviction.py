@@ -28,10 +28,11 @@ class EvictionQueue:
 
     Attributes:
         clock: How many allocations a lack of room has spilled. Uses between two ticks count as one.
+        usual_bytes: The size of the larger ones among the latest of those.
     """
 
     def __init__(self) -> None:
-        self.clock = 0
+        self.clock = self.usual_bytes = 0
         self._earliest: list[_Entry] = []
         self._latest: list[_Entry] = []
         self._sweep_at = 0

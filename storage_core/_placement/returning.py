@@ -39,6 +39,9 @@ def use(allocation: Allocation, write: bool, fill: Fill | None = None) -> bool:
             # Its return would push out whatever took its place. So it stays until it has been
             # idle for clearly longer than the others are between their uses.
             due = tier.queue.clock + residency.interval // 32
+        elif residency.counted < tier.queue.usual_bytes // 256:
+            # It would free next to nothing, and cost as many calls as a large one.
+            due -= residency.interval // 2
         tier.queue.push(allocation, residency, due)
     return has_returned and fill is not None
 

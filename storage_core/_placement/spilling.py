@@ -56,7 +56,7 @@ def track(allocation: Allocation) -> Residency:
 def make_spillable(allocation: Allocation) -> None:
     """Offer an allocation to the limit of its device, now or whenever that starts to spill."""
     tier = tiers[allocation.context]
-    tier.live[ref(allocation, tier.live.pop)] = None
+    tier.live[ref(allocation, tier.forget)] = None
     if tier.back_up is not None and allocation.block.size:
         residency = track(allocation)
         residency.ticket = 0
@@ -130,6 +130,7 @@ def evict(tier: Tier, nbytes: int, only_clean: bool = False) -> bool:
                 if not holding(guards, move_out, [allocation], guards, back_up):
                     freed += residency.counted
                     queue.clock += 1
+                    queue.usual_bytes = max(residency.counted, queue.usual_bytes * 7 // 8)
             except OutOfMemoryError as error:
                 refusal = error
         if refusal is not None and not freed:

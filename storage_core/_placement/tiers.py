@@ -64,6 +64,7 @@ class Tier:
         self.limit = UNLIMITED
         self.back_up: BackUp | None = None
         self.live: dict[ref[Allocation], None] = {}
+        self.forget = self.live.pop  # One object, where each lookup would make another.
         self.spares: WeakSet[Allocation] = WeakSet()
         self.queue = EvictionQueue()
         self.spilled, self.on_disk = Tally(), Tally()

@@ -252,6 +252,19 @@ def test_a_model_that_is_read_in_a_loop_keeps_part_of_itself_on_the_device(insta
     assert "read" not in spy.calls
 
 
+def test_tiny_weights_stay_while_large_ones_take_turns(install_backend):
+    device = Spy(install_backend).first
+    sc.set_limit(device, 3000 * KIB, spill=True)
+    model = [sc.zeros(size, "uint8", device) for size in [256 * KIB, 64] * 30]
+    for _ in range(6):
+        missed = []
+        for weight in model:
+            missed += [weight.nbytes] * weight.is_spilled
+            with sc.native(read=[weight]):
+                pass
+    assert set(missed) == {256 * KIB}
+
+
 def test_a_model_that_is_no_longer_used_gives_way(install_backend):
     spy = Spy(install_backend)
     sc.set_limit(spy.first, 12 * 4 * KIB, spill=True)
