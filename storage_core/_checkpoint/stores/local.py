@@ -15,7 +15,7 @@ from storage_core._checkpoint import atomic, file_locks
 from storage_core._checkpoint.stores.base import Sink, Store, Write
 from storage_core.errors import InvalidArgumentError
 
-_WRITE_BACK_BYTES = 8 * MIB
+_WRITE_BACK_BYTES = 64 * MIB
 
 
 class LocalStore(Store):
