@@ -6,6 +6,7 @@ the only one, it cannot then be taken in the wrong order. Longer exclusion is a 
 
 from __future__ import annotations
 
+import os
 import threading
 import time
 from typing import Any
@@ -55,7 +56,8 @@ class Lock:
 
 _chosen: Any = Lock() if cython.compiled else threading.RLock()
 lock: Lock = _chosen
-after_fork(lock._at_fork_reinit)  # What the standard library does with its own locks.
+if hasattr(os, "fork"):
+    after_fork(lock._at_fork_reinit)  # What the standard library does with its own locks.
 
 
 def may_wait() -> bool:
