@@ -1,6 +1,7 @@
 """`native` over several buffers, events, and the current stream."""
 
 import functools
+import sys
 
 import pytest
 
@@ -99,7 +100,9 @@ def test_the_current_stream_is_the_innermost_of_this_thread(install_backend):
     default = sc.current_stream(spy.first)
     with sc.stream(spy.first) as outer:
         assert sc.current_stream(spy.first) is outer
-        assert start(lambda: sc.current_stream(spy.first)).result() is default
+        in_a_thread = start(lambda: sc.current_stream(spy.first)).result()
+        inherits = getattr(sys.flags, "thread_inherit_context", False)
+        assert in_a_thread is (sc.current_stream(spy.first) if inherits else default)
         with default:
             assert sc.current_stream(spy.first) is default
     assert sc.current_stream(spy.first) is default

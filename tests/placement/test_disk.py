@@ -313,6 +313,7 @@ def test_lazy_weights_still_take_turns_once_the_host_is_full(install_backend, tm
         with weight.native(write=False):
             pass
     assert gc.get_stats()[-1]["collections"] - refusals < 20
+    path = tmp_path / "state.safetensors"
     sc.save(path, {"cache": cache[0], "last": cache[-1], "weight": weights["9"]})
     saved = sc.load(path)
     assert (saved["cache"][0].item(), saved["weight"][0].item()) == (7, 9)
