@@ -167,6 +167,7 @@ def test_a_file_that_was_deleted_or_replaced_still_serves_until_its_tensors_go(p
     assert open_files() == before
 
 
+@pytest.mark.posix("reads at an offset")
 def test_it_outlives_the_file_object_that_it_came_from(path):
     sc.save(path, ARRAYS)
     with open(path, "rb") as file, io.BytesIO(path.read_bytes()) as memory:

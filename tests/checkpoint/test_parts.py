@@ -114,6 +114,7 @@ def test_a_slice_needs_only_the_files_of_its_blocks_and_within_one_is_mapped(tmp
     assert not target.any()
 
 
+@pytest.mark.posix("to replace a file that is open")
 def test_a_lazy_tensor_is_read_across_its_pieces_after_they_were_replaced(tmp_path, device):
     sc.commit_parts(tmp_path, save_all(tmp_path, 1, 3))
     lazy = sc.load(tmp_path, device, "float64", slices={"model.w": np.s_[:, 1:]}, lazy=True)
@@ -313,6 +314,7 @@ def test_an_index_that_is_newer_or_wrong_says_so(tmp_path, old, new, cause):
 
 
 @pytest.mark.parametrize("count", [300, pytest.param(20_000, marks=pytest.mark.soak)])
+@pytest.mark.posix("file names with control characters")
 def test_any_damage_to_the_index_is_refused_or_harmless(tmp_path, count):
     sc.commit_parts(tmp_path, save_all(tmp_path, 1))
     data, chance, results = (tmp_path / INDEX).read_bytes(), random.Random(count), []

@@ -1,5 +1,6 @@
 """A save in the background holds the values of its call, lands in order, and is never lost."""
 
+import re
 import threading
 from concurrent.futures import Future
 
@@ -89,6 +90,7 @@ def test_a_snapshot_waits_for_the_room_of_an_earlier_one_or_is_refused(path, gat
 
 @pytest.mark.usefixtures("_no_limit_after")
 @pytest.mark.parametrize("background", [False, True])
+@pytest.mark.posix("to replace a file that is open")
 def test_more_than_the_limit_is_saved_and_lazy_tensors_stay_away(tmp_path, path, background):
     arrays = {"w": noise((3 * MIB,), "int32"), "v": noise((5,), "uint8")}
     sc.save(path, arrays)
@@ -120,8 +122,8 @@ def test_the_interpreter_waits_at_exit_and_reports_what_nobody_asked_for(tmp_pat
     """)
     assert [sc.load(tmp_path / name, nested=True)["w"] for name in ("slow", "late")] == [1, 2]
     assert result.stderr.count("A save in the background failed") == 2
-    assert "dropped/file" in result.stderr
-    assert "kept/file" in result.stderr
+    assert re.search(r"dropped\W+file", result.stderr)
+    assert re.search(r"kept\W+file", result.stderr)
 
 
 @pytest.mark.posix("fork")

@@ -126,6 +126,7 @@ def test_processes_that_save_at_once_all_succeed(tmp_path):
     assert strays(tmp_path) == []
 
 
+@pytest.mark.posix("to replace a file that is open")
 def test_a_load_during_saves_never_gives_a_mixture(tmp_path):
     save(tmp_path, 0, SHARDED)
     sizes = [SHARDED, SHARDED, SINGLE] * 5
