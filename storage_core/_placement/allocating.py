@@ -28,7 +28,7 @@ def allocate(
         spilling.track(allocation).is_blank = True
         spilling.make_spillable(allocation)
     elif not context.is_host:
-        tier.live[ref(allocation, tier.live.pop)] = None
+        tier.live[ref(allocation, tier.forget)] = None
     return allocation
 
 

@@ -322,7 +322,6 @@ def test_lazy_weights_still_take_turns_once_the_host_is_full(install_backend, tm
 @pytest.mark.parametrize("background", [False, True])
 def test_host_tensors_that_fill_the_limit_are_saved_with_those_on_disk(tmp_path, background):
     path = tmp_path / "w.safetensors"
-    sc.set_limit("cpu", 0, spill=True)  # Out with what other tests still hold.
     limit_the_host(MIB, spill=True)
     layers = {str(n): sc.full(128 * KIB, n, "uint8") for n in range(20)}
     saving = sc.save(path, layers, background=background)
