@@ -75,7 +75,7 @@ class BaseArray(Exportable):
 
     @property
     def is_spilled(self) -> bool:
-        """Whether the allocation has left its device for now. Any use brings it back."""
+        """Whether the allocation has left its device. A use brings it back if it has to."""
         return is_spilled(self._view.allocation)
 
     def __setitem__(self, key: Any, value: object) -> None:

@@ -135,7 +135,7 @@ class DeviceContext:
         except Exception as error:
             raise self._translate(function, error) from error
 
-    def call_with_user_input(self, function: Callable[..., T], *arguments: object) -> T:
+    def call_with_user_input(self, function: Callable[..., T], arguments: tuple[object, ...]) -> T:
         """Call the driver with an object of the user's, which it may refuse."""
         try:
             return self._call(function, arguments)
@@ -198,7 +198,7 @@ class DeviceContext:
             raise InvalidArgumentError(f"{self.device} has no streams, so cannot use {native!r}.")
         stream = self._wrapped.get(id(native))
         if stream is None:
-            stream = self.add_stream(self.call_with_user_input(self.streams.wrap, native))
+            stream = self.add_stream(self.call_with_user_input(self.streams.wrap, (native,)))
             if stream is not self.default_stream:
                 stream.wrapped = native  # While it lives, no other object can take its id.
                 self._wrapped[id(native)] = stream

@@ -85,7 +85,7 @@ def named_stream(context: DeviceContext, argument: object) -> StreamState:
     assert context.dlpack is not None
     objects: StreamObjects | None = context.capabilities[StreamObjects]
     wrap = context.dlpack.numbered_stream if objects is None else objects.named_stream
-    return context.add_stream(context.call_with_user_input(wrap, argument))
+    return context.add_stream(context.call_with_user_input(wrap, (argument,)))
 
 
 def stream_argument(stream: StreamState | None, context: DeviceContext) -> object:

@@ -47,7 +47,7 @@ def import_array(producer: object, interface: Any) -> Imported:
     context = addresses.any_cuda_context()
     if 0 not in shape:
         assert context.dlpack is not None
-        index = context.call_with_user_input(context.dlpack.index_of, address)
+        index = context.call_with_user_input(context.dlpack.index_of, (address,))
         context = get_context(f"{context.device.kind}:{index}")
         # CuPy names a stream of the current device, whichever device the array is on.
         stream = addresses.as_current(context, lambda: _stream_of(producer))

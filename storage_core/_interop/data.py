@@ -81,9 +81,9 @@ def import_data(
     if array_method and hasattr(data, "__array__"):
         return array_likes.from_method(data, share=share)
     raise UnsupportedDTypeError(
-        f"A {type(data).__name__} is not data. Pass a list, a NumPy array, or an object with "
-        "DLPack, an array interface, the buffer protocol or __array__. "
-        "A native buffer needs from_native()."
+        f"The type {type(data).__name__} is not data. Pass a list, a NumPy array, or an object "
+        "with DLPack, an array interface, the buffer protocol or __array__. "
+        "A device's own buffer needs from_native()."
     )
 
 

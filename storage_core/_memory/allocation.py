@@ -228,7 +228,7 @@ def adopt(context: DeviceContext, buffer: object, nbytes: int, owner: object) ->
     if not nbytes:
         return _allocation_of(context, Block(_NO_MEMORY, 0, owner, True))
     assert context.adoption is not None
-    handle = context.call_with_user_input(context.adoption.adopt, buffer, nbytes)
+    handle = context.call_with_user_input(context.adoption.adopt, (buffer, nbytes))
     kept = owner, buffer, handle
     block = Block(handle, nbytes, kept if cython.compiled else hide_from_collector(kept), True)
     allocation = _allocation_of(context, block)

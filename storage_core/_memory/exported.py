@@ -43,7 +43,8 @@ class ExportedBlocks:
 
     def wait_if_due(self, size: int, is_cache_full: bool) -> bool:
         """Wait for the devices if that is better than a new block of `size`, and say if so."""
-        contexts = self._unfinished() if is_cache_full or self._sizes[size] >= _PER_WAIT else []
+        is_due = is_cache_full or self._sizes.get(size, 0) >= _PER_WAIT
+        contexts = self._unfinished() if is_due else []
         for context in contexts:
             context.synchronize()
         return bool(contexts) and not self._unfinished()

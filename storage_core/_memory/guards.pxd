@@ -7,6 +7,9 @@ from storage_core._memory.view cimport StridedView
 from storage_core._device.streams cimport StreamState
 
 cdef Lock lock
+cdef object _local
+
+cdef _this_thread()
 
 cdef class GuardSet:
     cdef public tuple reads, writes, views, leases

@@ -34,16 +34,16 @@ _waiting: dict[int, GuardSet] = {}  # By thread.
 _numbers = itertools.count()
 # In a forked child, the threads that were numbered before the fork are gone, except one.
 _first_new_thread = _forking_thread = 0
+_local = threading.local()  # A subclass of it would take twice as long to read.
 
 
-class _Thread(threading.local):
-    """Numbers the threads. The system's own identifiers pass from ended threads to new ones."""
-
-    def __init__(self) -> None:
-        self.number = next(_numbers)
-
-
-_this_thread = _Thread()
+def _this_thread() -> int:
+    """Number the threads. The system's own identifiers pass from ended threads to new ones."""
+    try:
+        number: int = _local.number
+    except AttributeError:
+        number = vars(_local).setdefault("number", next(_numbers))
+    return number
 
 
 @cython.freelist(8)
@@ -94,7 +94,7 @@ class GuardSet:
 
     def acquire(self, timeout: float | None) -> None:
         """Take the guards. Call `release` afterwards even if this raises."""
-        self.thread = _this_thread.number
+        self.thread = _this_thread()
         alone = (self,)
         try:
             lock.acquire()
@@ -168,7 +168,7 @@ class GuardSet:
             _waiting.pop(self.thread, None)
 
     def is_this_threads(self) -> bool:
-        return self.thread == _this_thread.number
+        return self.thread == _this_thread()
 
     def may_go(self) -> bool:
         """Say whether no guard excludes this one, and no waiting writer should go first."""
@@ -323,5 +323,5 @@ def _is_alive(guards: GuardSet) -> bool:
 @fork.after_fork
 def _forget_other_threads() -> None:
     global _first_new_thread, _forking_thread
-    _first_new_thread, _forking_thread = next(_numbers), _this_thread.number
+    _first_new_thread, _forking_thread = next(_numbers), _this_thread()
     _waiting.clear()

@@ -18,6 +18,11 @@ cdef class Pool:
 
     cpdef Py_ssize_t size_for(self, nbytes) except -1
     cpdef Py_ssize_t in_use(self) except? -1
+    cpdef Py_ssize_t changes(self) except? -1
+    cpdef bint wait_to_reuse(self, size) except -1
+
+    @cython.locals(block=Block)
+    cpdef Block create(self, nbytes, size, fits)
 
     @cython.locals(block=Block, newest=Block)
     cpdef Block reuse(self, Py_ssize_t nbytes, Py_ssize_t size, bint allow_slack)

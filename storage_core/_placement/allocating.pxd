@@ -5,6 +5,7 @@ from storage_core._device.context cimport DeviceContext
 from storage_core._memory.allocation cimport Allocation, from_pool
 from storage_core._memory.block cimport Block
 from storage_core._memory.pool cimport Pool
+from storage_core._placement.room cimport take_block
 from storage_core._placement.tiers cimport Tier
 
 cdef dict _tiers

@@ -8,7 +8,8 @@ from weakref import ref
 from storage_core._device.context import DeviceContext
 from storage_core._memory.allocation import Allocation, Backing, from_pool, without_memory
 from storage_core._memory.pool import UNLIMITED, Pool
-from storage_core._placement import room, spilling
+from storage_core._placement import spilling
+from storage_core._placement.room import take_block
 from storage_core._placement.tiers import Share, Tier, tiers
 
 watchers: list[Callable[[Allocation], None]] = []
@@ -77,7 +78,7 @@ def from_tier(context: DeviceContext, tier: Tier, pool: Pool, nbytes: int) -> Al
     if tier.limit == _UNLIMITED or tier.reserved() <= tier.limit:
         block = pool.reuse(nbytes, size, tier.limit == _UNLIMITED)
     if block is None:
-        block = room.take_block(tier, pool, nbytes, size)
+        block = take_block(tier, pool, nbytes, size)
     return from_pool(context, pool, block)
 
 

@@ -43,7 +43,7 @@ def take_block(tier: Tier, pool: Pool, nbytes: int, size: int) -> Block:
             if block is not None:
                 return block
         try:
-            if size > tier.limit or not any(way(shortage) for way in _WAYS):
+            if size > tier.limit or not shortage.make_room():
                 raise shortage.error() from shortage.refusal and shortage.refusal.__cause__
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # They hold other allocations.
@@ -68,19 +68,34 @@ class _Shortage:
         self.has_waited = False
 
     def in_use(self) -> int:
-        return sum([pool.in_use() for pool in self.pools])
+        return self.pool.in_use() if self.tier.limit == UNLIMITED else self.tier.in_use()
 
     def changes(self) -> int:
-        return sum([pool.changes() for pool in self.pools])
+        total = 0
+        for pool in self.pools:
+            total += pool.changes()
+        return total
 
     def excess(self) -> int:
         """Return how far the new block would take the live and cached ones past the limit."""
-        return sum(
-            [pool.allocated + pool.cached for pool in self.pools], self.size - self.tier.limit
-        )
+        total = self.size - self.tier.limit
+        for pool in self.pools:
+            total += pool.allocated + pool.cached
+        return total
 
     def fits(self) -> bool:
         return self.excess() <= 0
+
+    def make_room(self) -> bool:
+        """Try the ways from the cheapest to the dearest."""
+        return (
+            self.drop_a_clean_allocation()
+            or self.free_cached_blocks()
+            or self.drop_spare_copies()
+            or self.spill_idle_allocations()
+            or self.wait_for_other_threads()
+            or self.collect_garbage()
+        )
 
     def drop_a_clean_allocation(self) -> bool:
         """Spare a small cache, so that weights of a few sizes take turns in the same blocks."""
@@ -127,7 +142,8 @@ class _Shortage:
     def collect_garbage(self) -> bool:
         if self.in_use() >= self.was_in_use:
             collect_garbage()
-        return self.in_use() < self.was_in_use
+        # Another thread may already have taken what that freed.
+        return self.in_use() < self.was_in_use or self.wait_for_other_threads()
 
     def error(self) -> OutOfMemoryError:
         if self.refusal is not None:
@@ -143,14 +159,3 @@ class _Shortage:
             f"{self.pool.name} cannot allocate {format_bytes(self.size)}: "
             f"{format_bytes(self.in_use())} is in use and {reason}"
         )
-
-
-# From the cheapest to the dearest.
-_WAYS = (
-    _Shortage.drop_a_clean_allocation,
-    _Shortage.free_cached_blocks,
-    _Shortage.drop_spare_copies,
-    _Shortage.spill_idle_allocations,
-    _Shortage.wait_for_other_threads,
-    _Shortage.collect_garbage,
-)

@@ -19,3 +19,5 @@ cdef class Tier:
 
     @cython.locals(pool=Pool, total=Py_ssize_t)
     cpdef Py_ssize_t reserved(self) except? -1
+
+    cpdef trim(self)

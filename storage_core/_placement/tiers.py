@@ -87,7 +87,7 @@ class Tier:
     def trim(self) -> None:
         """Free idle cached blocks that are over the limit, as after it was lowered."""
         excess = 0 if self.limit == UNLIMITED else self.reserved() - self.limit
-        for pool in self.pools if excess > 0 else ():
+        for pool in self.pools if excess > 0 else []:
             excess -= pool.free_idle(excess)
 
     def allocations(self) -> list[Allocation]:

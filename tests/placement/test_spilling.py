@@ -427,6 +427,28 @@ def test_threads_that_allocate_most_of_the_limit_are_never_refused(install_backe
         together(*[allocate_often] * 3)
 
 
+def test_room_that_a_collection_frees_and_another_takes_is_made_again():
+    sc.set_limit("cpu", sc.memory_stats("cpu").allocated_bytes + 100 * KIB, spill=True)
+    taken = []
+
+    class Garbage:
+        def __init__(self):
+            self.exported, self.itself = sc.zeros(80 * KIB, "uint8").numpy(), self
+
+        def __del__(self):
+            del self.exported
+            taken.append(sc.full(80 * KIB, 7, "uint8"))  # As another thread might, just then.
+
+    gc.disable()
+    try:
+        Garbage()
+        wanted = sc.empty(80 * KIB, "uint8")
+    finally:
+        gc.enable()
+    assert (wanted.is_spilled, taken[0].is_spilled) == (False, True)
+    assert set(taken[0].tolist()) == {7}
+
+
 def test_any_tree_is_spilled_and_prefetched(spy):
     layers = layers_on(spy.first, 2)
     tree = {"layers": [{"w": layers[0]}, (layers[1],)]}

@@ -4,6 +4,7 @@ It runs in a process of its own, where a hang shows every thread's stack and fai
 """
 
 import contextlib
+import dis
 import faulthandler
 import gc
 import signal
@@ -68,8 +69,10 @@ def churn(random, ballast):
         storage.clone()
 
 
-def interrupt(*_):
-    raise KeyboardInterrupt
+def interrupt(_, frame):
+    # Python 3.14 itself skips `__exit__` after an interrupt just as `__enter__` has returned.
+    if frame.f_code.co_code[frame.f_lasti - 2] != dis.opmap.get("LOAD_SPECIAL"):
+        raise KeyboardInterrupt
 
 
 def fork_and_read(ballast):
