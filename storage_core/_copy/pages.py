@@ -10,11 +10,12 @@ import numpy as np
 import numpy.typing as npt
 
 from storage_core._base import layout
-from storage_core._copy import routes, staging, strided_fallbacks, transfers
+from storage_core._copy import routes, staging, streaming, strided_fallbacks, transfers
 from storage_core._copy.operations import copy_guarded, make_room_for
 from storage_core._copy.strided import copy_strided
 from storage_core._copy.transfers import submit
 from storage_core._device.context import DeviceContext
+from storage_core._memory.allocation import adopt
 from storage_core._memory.view import StridedView, packed_view
 from storage_core._placement.access import Access, guarded
 from storage_core._placement.spilling import backing_if_spilled, is_spilled
@@ -108,6 +109,8 @@ def _move(target: Pages, source: Pages, flags: int) -> None:
         if not _batch(target, source):
             _copy_each(target, source, flags)
         return
+    if origin.is_host and not flags and _spread_in_place(target, source):
+        return
     packs = not source.is_one_run() and _has_batches(origin)
     # The host would have to wait for the pages before it could spread them.
     is_queued = routes.can_leave_running(origin, target.view, flags)
@@ -127,6 +130,20 @@ def _move(target: Pages, source: Pages, flags: int) -> None:
             middle = _packed(scratch, here)
             _move(middle, here, flags)
             _move(there, middle, flags)
+
+
+def _spread_in_place(target: Pages, source: Pages) -> bool:
+    """Copy from the host straight into a device's mapped memory, and say if that was possible."""
+    view, nbytes = target.view, len(target.indices) * target.page_bytes
+
+    def spread(memory: memoryview, _: int) -> None:
+        mapped = adopt(source.view.allocation.context, memory, len(memory), None)
+        _move(Pages(view.moved_to(mapped), target.indices), source, 0)
+        transfers.count(view.allocation.context, nbytes, 0)
+
+    if target.is_one_run() or not streaming.can_update_in_place(view, nbytes):
+        return False
+    return streaming.write_in_place(view.extent(), spread, is_partial=True)
 
 
 def _packed(scratch: StridedView, like: Pages) -> Pages:

@@ -12,9 +12,10 @@ from typing import Any, TypeAlias
 
 from storage_core._copy import routes, staging, transfers
 from storage_core._copy.operations import copy, copy_guarded
+from storage_core._copy.transfers import submit
 from storage_core._memory.ordering import wait_for
-from storage_core._memory.view import StridedView
-from storage_core._placement.spilling import is_spilled
+from storage_core._memory.view import StridedView, covers_allocation
+from storage_core._placement.spilling import is_spilled, obstacle_to
 
 Read: TypeAlias = Callable[[memoryview, int], object]
 """Fills memory with the bytes from an offset on."""
@@ -43,7 +44,7 @@ def memory_to_fill(targets: list[StridedView]) -> list[memoryview]:
 def receive(target: StridedView, read: Read, *, in_place: bool) -> None:
     """Fill a contiguous view that the caller guards, in place if `can_receive_in_place` said so."""
     context, began = target.allocation.context, time.perf_counter()
-    if in_place and _receive_in_place(target, read):
+    if in_place and write_in_place(target, read):
         if not context.is_host:
             transfers.count(context, target.nbytes, 0)
             transfers.report("cpu", context.device, target.nbytes, began)
@@ -77,12 +78,20 @@ def send(source: StridedView, write: Callable[[memoryview], object]) -> None:
             write(packed.memory())
 
 
-def _receive_in_place(target: StridedView, read: Read) -> bool:
-    """Say whether that was possible: a backend may decline to map its memory."""
+def can_update_in_place(target: StridedView, nbytes: int) -> bool:
+    """Say whether to map a guarded view to write `nbytes`. Nothing else may use its block."""
+    allocation = target.allocation
+    keeps_contents = getattr(allocation.context.write_mapping, "keeps_contents", False)
+    is_worth_it = keeps_contents and nbytes >= _LEAST_MAPPED
+    return is_worth_it and not obstacle_to(allocation) and covers_allocation(target)
+
+
+def write_in_place(target: StridedView, read: Read, is_partial: bool = False) -> bool:
+    """Give `read` the bytes of `target`, unless its backend declines to map them, and say which."""
     context, handle = target.allocation.context, target.allocation.block.handle
     mapping = context.write_mapping
     if context.host_memory is not None or mapping is None:
-        transfers.prepare_for_host(target, None)
+        transfers.prepare_for_host(target, None, is_partial=is_partial)
         read(target.memory(), 0)
         return True
     views: list[Any] = []
@@ -92,9 +101,10 @@ def _receive_in_place(target: StridedView, read: Read) -> bool:
         return views[0]
 
     try:
-        if is_mapped := transfers.submit(context, target, None, map_for_writing, ()):
+        if is_mapped := submit(context, target, None, map_for_writing, (), is_partial=is_partial):
             read(views[0][:], 0)
     finally:
         if views and views[0] is not NotImplemented:
-            transfers.submit(context, target, None, mapping.unmap_written, (handle, views[0]))
+            unmap = mapping.unmap_written
+            submit(context, target, None, unmap, (handle, views[0]), is_partial=is_partial)
     return is_mapped

@@ -224,7 +224,7 @@ def address_of(array: NDArray) -> int:
 
 
 def adopt(context: DeviceContext, buffer: object, nbytes: int, owner: object) -> Allocation:
-    """Wrap memory that `owner` keeps alive. Only `_interop.external`, which checks it, may."""
+    """Wrap memory that `owner` keeps alive. `_interop.external` must have checked a user's."""
     if not nbytes:
         return _allocation_of(context, Block(_NO_MEMORY, 0, owner, True))
     assert context.adoption is not None

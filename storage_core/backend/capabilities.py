@@ -57,6 +57,9 @@ class WriteMapping(Protocol):
     """Lets the host write a range in place, so that a load copies each byte once.
 
     Several disjoint ranges of a handle may be mapped at once. Nothing else uses it meanwhile.
+
+    It may have `keeps_contents = True`, to promise that a mapped range shows what it holds, at no
+    cost. `put` then writes scattered pages of a mapped range, and leaves the rest alone.
     """
 
     def map_for_writing(
@@ -64,7 +67,7 @@ class WriteMapping(Protocol):
     ) -> memoryview | NotImplementedType:
         """Wait for the earlier work on `stream`, and return the range as flat, writable bytes.
 
-        The core overwrites all of them, so they need not show what the range holds.
+        Without `keeps_contents`, the core overwrites all of them, so they may hold anything.
         """
 
     def unmap_written(self, target: Any, view: memoryview, stream: Any) -> None:

@@ -190,6 +190,33 @@ def test_a_refused_write_changes_nothing(write, error):
     assert tensor.tobytes() == array.tobytes()
 
 
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("part", [np.s_[:], np.s_[::-1], np.s_[1:]], ids=["all", "back", "some"])
+def test_a_large_put_from_the_host_changes_only_its_pages(device, axis, part):
+    cache, expected = twins((9, 9, 8192), "float32", device)
+    places = [7, 0, 3, 5, 2]
+    _, values = twins(np.take(expected[part], places, axis).shape, "float32", "cpu", seed=1)
+    before = sc.memory_stats(device).uploaded_bytes
+    cache[part].put(places, values, axis)
+    np.moveaxis(expected[part], axis, 0)[places] = np.moveaxis(values, axis, 0)
+    assert cache.tobytes() == expected.tobytes()
+    assert sc.memory_stats(device).uploaded_bytes - before == (device != "cpu") * values.nbytes
+
+
+@pytest.mark.parametrize("case", ["alone", "no promise", "a part", "adopted", "non-blocking"])
+def test_put_maps_only_a_block_that_nothing_else_can_use(install_backend, monkeypatch, case):
+    spy = Spy(install_backend, backend.Streams, backend.WriteMapping, backend.Adoption)
+    monkeypatch.setattr(right.Capabilities, "keeps_contents", case != "no promise")
+    cache = sc.zeros((4, MIB), "uint8", spy.first)
+    if case == "adopted":
+        adopted = sc.from_native(np.zeros(4 * MIB, "uint8"), 4 * MIB, "uint8", spy.first)
+        cache = sc.Tensor(adopted, (4, MIB))
+    target, ones = cache[: 3 if case == "a part" else 4], np.ones((2, MIB), "uint8")
+    target.put([2, 0], ones, 0, non_blocking=case == "non-blocking")
+    assert ("map_for_writing" in spy.calls) == (case == "alone")
+    assert cache.to_numpy().max(axis=1).tolist() == [1, 0, 1, 0]
+
+
 def test_meta_checks_writes_and_takes_pages():
     cache = sc.zeros((4, 5), device="meta")
     cache[:, 2] = np.ones(4, "float32")

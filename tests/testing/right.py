@@ -142,6 +142,8 @@ class Capabilities:
         for offset, source_offset in zip(offsets.tolist(), source_offsets.tolist(), strict=True):
             move(target.at(offset, nbytes), source.at(source_offset, nbytes), stream)
 
+    keeps_contents = True
+
     def map_for_writing(self, target, offset, nbytes, stream):
         if stream is not None:
             stream.synchronize()

@@ -151,7 +151,16 @@ MAPPED = "mapped_ranges_are_written_after_earlier_work"
 
 @fault(right.Capabilities, "map_for_writing", MAPPED, "a mapped range is written after earlier")
 def mapping_is_a_copy_that_is_never_written_back(self, target, offset, nbytes, stream):
-    return memoryview(bytearray(nbytes))
+    return memoryview(
+        bytearray(right.Capabilities.map_for_writing(self, target, offset, nbytes, stream))
+    )
+
+
+@fault(right.Capabilities, "map_for_writing", MAPPED, "with keeps_contents, a mapped range shows")
+def mapping_discards_the_contents(self, target, offset, nbytes, stream):
+    view = right.Capabilities.map_for_writing(self, target, offset, nbytes, stream)
+    view[:] = bytes(nbytes)
+    return view
 
 
 @fault(right.Capabilities, "map_for_writing", MAPPED, "map_for_writing returns exactly its range")

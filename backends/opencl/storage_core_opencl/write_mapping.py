@@ -13,6 +13,8 @@ from storage_core_opencl.streams import Stream
 class WriteMapping:
     """A card would copy the range at the unmap, and no faster than from pinned memory."""
 
+    keeps_contents = True
+
     @may_run_out_of_memory
     def map_for_writing(
         self, target: Handle, offset: int, nbytes: int, stream: Stream

@@ -64,6 +64,9 @@ class ExchangeTests(DeviceTests):
                 memory = flat_bytes(view, nbytes, "what map_for_writing returns")
                 rule = "map_for_writing returns exactly its range"
                 require(view.nbytes == nbytes, rule, f"{view.nbytes} bytes for {nbytes}")
+                if getattr(mapping, "keeps_contents", False):
+                    rule = "with keeps_contents, a mapped range shows what it holds"
+                    require_bits(memory, data[offset : offset + nbytes], rule)
                 memory[:] = expected[offset : offset + nbytes] = noise(
                     nbytes, seed=offset % 256 + 1
                 )
