@@ -157,16 +157,14 @@ def compat(session: nox.Session, version: str, lowest: bool) -> None:
     base = nox_platforms.conda_prefix(session, version, f"python={version}", "pip") / "bin/python"
     tools = session.cache_dir.resolve() / f"compat-{version}" / "bin"
     session.run(base, "-m", "venv", "--clear", tools.parent)
-    env = {"PATH": os.pathsep.join([str(tools), os.environ["PATH"]])}
+    nox_platforms.copy_checkout(session, version)
+    env = {"PATH": os.pathsep.join([str(tools), os.environ["PATH"]]), "CI": "true"}
     if lowest:
         session.run(tools / "pip", "install", *pip_arguments("test", "torch"), *floors())
-        session.run(tools / "pytest", *session.posargs, env=env)
-    else:
-        session.warn(
-            "Leaving out torch, which takes gigabytes here. Its tests are listed as skips."
-        )
+    else:  # torch takes gigabytes there. Any other part that is missing fails its tests.
         session.run(tools / "pip", "install", *pip_arguments("test"))
-        session.run(tools / "pytest", "-rs", *session.posargs, env={**env, "CI": None})
+        env["LEFT_OUT"] = "accelerate lightning omegaconf torch transformers"
+    session.run(tools / "pytest", "-rfEs", *SIDE_BY_SIDE, *session.posargs, env=env)
 
 
 def run(session: nox.Session, tool: str, *arguments: str, **variables: str) -> None:

@@ -50,7 +50,8 @@ def newest_python(session: nox.Session, build: str) -> None:
     wanted = "not sys._is_gil_enabled()" if is_free else "build.IS_COMPILED"
     program = "import sys, storage_core as sc; from storage_core._base import build; sc.zeros(1)"
     session.run(python, "-c", f"{program}; assert {wanted}")
-    session.run(python, "-m", "storage_core", "check", "cpu")
+    for kind in ("cpu", "opencl"):
+        session.run(python, "-m", "storage_core", "check", kind)
     # Another library's extension could otherwise bring the GIL back, and hide a race.
     env = {"CI": None, "PYTHON_GIL": "0" if is_free else None}
     session.run(python, *PYTEST, *(session.posargs or tests), env=env)
@@ -167,10 +168,8 @@ def copy_checkout(session: nox.Session, name: str) -> None:
     """Go on in a copy, so that what is built for one Python is not in the way of another."""
     copy = session.cache_dir.resolve() / f"checkout-{name}"
     shutil.rmtree(copy, ignore_errors=True)
-    built = shutil.ignore_patterns(
-        ".*", "__pycache__", "_compiled", "*.so", "build", "dist", "site"
-    )
-    shutil.copytree(".", copy, ignore=built)
+    built = (".nox", ".venv", "*cache__", ".*_cache", "_compiled", "*.so", "build", "dist", "site")
+    shutil.copytree(".", copy, ignore=shutil.ignore_patterns(*built))
     session.chdir(copy)
 
 

@@ -10,7 +10,9 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def missing(reason):
-    if os.environ.get("CI"):
+    """A check that does without some parts on purpose names them in `LEFT_OUT`."""
+    is_planned = any(name in reason for name in os.environ.get("LEFT_OUT", "").split())
+    if os.environ.get("CI") and not is_planned:
         pytest.fail(reason, pytrace=False)
     pytest.skip(reason, allow_module_level=True)
 
