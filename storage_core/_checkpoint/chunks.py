@@ -16,11 +16,13 @@ from storage_core._base.dtypes import DType
 from storage_core._base.layout import Axes
 from storage_core._base.sizes import ALIGNMENT, aligned
 from storage_core._checkpoint.formats.entries import Entry, is_packed, moved, stored_shape
+from storage_core._checkpoint.formats.pieces import Pieces
 from storage_core._checkpoint.sources.base import Source
 from storage_core._copy.staging import CHUNK_BYTES, chunk_bytes, chunk_bytes_among
 from storage_core._copy.streaming import can_receive_in_place
 from storage_core._device.context import DeviceContext
 from storage_core._memory.view import StridedView
+from storage_core._placement.spilling import is_spilled
 
 Job: TypeAlias = tuple[Entry, StridedView]
 """Elements in a file, and the view of the same shape that they go to."""
@@ -150,7 +152,8 @@ def is_one_read(jobs: list[Job]) -> bool:
         is_next = entry.source is source and entry.start == end and entry.nbytes
         if not (is_next and target.is_contiguous and lies_ready(entry, target.dtype)):
             return False
-        if not allocation.context.is_host or not (is_alone or allocation.residency is None):
+        is_in_memory = allocation.residency is None or (is_alone and not is_spilled(allocation))
+        if not (is_in_memory and allocation.context.is_host):
             return False
         end += entry.nbytes
     return len(jobs) <= _MOST_PARTS and end - start <= most and is_at_hand(source)
@@ -164,7 +167,7 @@ def lies_ready(entry: Entry, dtype: DType) -> bool:
 
 def is_at_hand(source: Source) -> bool:
     """Say whether any range of a source is cheap to read alone."""
-    return not (source.is_remote or source.is_sequential)
+    return not (source.is_remote or source.is_sequential or type(source) is Pieces)
 
 
 def _join(

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from time import perf_counter
 
-from storage_core._base import layout
+from storage_core._base import cython, layout
 from storage_core._base.dtypes import DType
 from storage_core._checkpoint.chunks import Job, is_at_hand, lies_ready
 from storage_core._checkpoint.formats.entries import Entry, sources_of
-from storage_core._checkpoint.formats.pieces import Pieces
 from storage_core._checkpoint.reading import read_all
 from storage_core._checkpoint.selecting import sliced
 from storage_core._checkpoint.sources import direct
@@ -22,17 +20,18 @@ from storage_core._memory.view import BYTE, StridedView, flat_view
 from storage_core._placement.devices import host_context
 
 
-@dataclass(frozen=True, slots=True)
+@cython.no_gc  # The Residency that holds it hides it from the collector anyway.
+@cython.cclass
 class Stored:
     """The elements of `entry` as `dtype`, packed in C order. `files` keeps their sources open."""
 
-    entry: Entry
-    dtype: DType
-    files: object
-    is_direct: bool
+    __slots__ = ("dtype", "entry", "files", "is_direct")
 
     host_copy = None
     is_slow = True
+
+    def __init__(self, entry: Entry, dtype: DType, files: object, is_direct: bool) -> None:
+        self.entry, self.dtype, self.files, self.is_direct = entry, dtype, files, is_direct
 
     def read_into(self, target: Allocation, start: int, offset: int, nbytes: int) -> None:
         began, is_new = perf_counter(), not target.guards
@@ -50,7 +49,7 @@ class Stored:
     def _read(self, target: StridedView, offset: int, is_new: bool) -> None:
         itemsize, entry = self.dtype.itemsize, self.entry
         source, start = entry.source, entry.start + offset
-        is_short = 0 < target.nbytes <= staging.CHUNK_BYTES and type(source) is not Pieces
+        is_short = 0 < target.nbytes <= staging.CHUNK_BYTES
         if is_short and lies_ready(entry, self.dtype) and is_at_hand(source):  # It needs no plan.
             in_place = streaming.can_receive_in_place(target, is_new)
             streaming.receive(

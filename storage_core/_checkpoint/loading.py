@@ -247,12 +247,13 @@ class Load:
 
     def _result_dtype(self, name: str, entry: Entry) -> DType:
         stored, wanted = entry.dtype, self._dtype
+        if wanted is None:
+            assert stored is not None
+            return stored
         if stored is None:
-            assert wanted is not None
             return wanted
         converts = dtypes.is_floating(stored) and dtypes.name_of(stored) != scales.EXPONENTS
-        is_cast = converts and name not in self._quantized.uncast
-        return wanted if wanted is not None and is_cast else stored
+        return wanted if converts and name not in self._quantized.uncast else stored
 
     def _report(self, nbytes: int) -> None:
         self._done += nbytes

@@ -38,7 +38,6 @@ def read_all(jobs: list[Job], report: Callable[[int], None], *, is_new: bool = F
 
     `is_new` says that no other thread can have any of their allocations yet.
     """
-    jobs = list(pieces.split_jobs(_overwrite_spilled(jobs, report)))
     if jobs and chunks.is_one_read(jobs):
         targets = [target for _, target in jobs]
         access = Access(reads=(), writes=tuple(targets))
@@ -48,7 +47,7 @@ def read_all(jobs: list[Job], report: Callable[[int], None], *, is_new: bool = F
     planned: list[Job] = []
     transposed: list[Job] = []
     is_guarded = is_tight = is_queued = is_scaled = False
-    for job in jobs:
+    for job in pieces.split_jobs(_overwrite_spilled(jobs, report)):
         target = job[1]
         allocation = target.allocation
         context = allocation.context

@@ -88,7 +88,7 @@ def parse_members(raw: bytes, what: str, divisible: str) -> Iterator[dict[str, A
 
 def _split(raw: bytes, what: str) -> list[_Part]:
     """Cut an object at commas between its members. A member longer than a scan is a part alone."""
-    plain = raw.replace(b"\\\\", b"..").replace(b'\\"', b"..")
+    plain = raw.replace(b"\\\\", b"..").replace(b'\\"', b"..") if b"\\" in raw else raw
     may_cut = len(raw) > _SCAN_BYTES and bool(_OBJECT.match(raw))
     parts = []
     start = depth = values = keys = 0
