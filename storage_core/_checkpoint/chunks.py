@@ -36,6 +36,8 @@ _MOST_RUNS = 2**14
 # Decoding needs memory beside its staging buffers, so those are smaller. A remote source has
 # many more threads, and keeps pages of scales too.
 _DECODING_ROOM, _REMOTE_DECODING_ROOM = CHUNK_BYTES // 4, CHUNK_BYTES // 8
+# What is read with its gaps should still be in the processor's cache when it is picked apart.
+_GAPS_ROOM = CHUNK_BYTES // 2
 _new = tuple.__new__  # Twice as fast as calling a NamedTuple.
 
 
@@ -228,6 +230,8 @@ def _cut(entry: Entry, target: StridedView, most_room: int) -> Iterator[Part]:
     shape, first, strides, target_first, steps = layout.simplify_pair(shape, strides, steps)
 
     is_solid = strides in ((), (1,))
+    if not is_solid and context.is_host and is_at_hand(entry.source):
+        most_room = min(most_room, _GAPS_ROOM)
     is_ready = is_solid and target.dtype is entry.dtype and target.is_contiguous
     # For a device, the host first makes a packed copy in the target's dtype.
     ready = (
