@@ -15,7 +15,7 @@ from itertools import starmap
 import pyopencl as cl
 from pyopencl import _cl
 
-from storage_core_opencl.relay import Relay
+from storage_core_opencl.relay import Relay, Step
 
 _COMPLETE = cl.command_execution_status.COMPLETE  # Pending states are above it, errors below.
 _FEW_COPIES = 16
@@ -29,6 +29,7 @@ class Queue:
         self.native = cl.CommandQueue.from_int_ptr(native.int_ptr)
         self.context = native.context
         self._copies: deque[cl.Event] = deque()
+        self._awaited: deque[Event] = deque()
         self._failure: str | None = None
         self._relay = Relay()
         self._last_foreign_wait: cl.UserEvent | None = None
@@ -43,7 +44,7 @@ class Queue:
         """
         self._copies.extend(starmap(enqueue, [(self.native, buffer, host, offset, None, False)]))
         if len(self._copies) > _FEW_COPIES:  # The program may never wait for any of them.
-            self._drop_ended_copies()
+            self._forget_ended()
 
     def upload(self, buffer: cl.Buffer, offset: int, source: memoryview) -> None:
         """Queue a copy from the host.
@@ -54,16 +55,10 @@ class Queue:
         if self._last_foreign_wait is None or self._has_ended(self._last_foreign_wait):
             self.keep(_cl._enqueue_write_buffer, buffer, source, offset)
             return
-        turn, sources = self.record(), [source]
-
-        def copy() -> None:
-            turn.marker.wait()
-            queue = cl.CommandQueue(self.context)
-            # Popped, so that the thread does not hold the source once the caller can go on.
-            cl.enqueue_copy(queue, buffer, sources.pop(), dst_offset=offset)
-            queue.finish()  # A blocking write has only taken the bytes. They may not have arrived.
-
-        self._in_turn(copy)
+        queue = cl.CommandQueue(self.context)
+        write = partial(_cl._enqueue_write_buffer, queue, buffer, source, offset, None, True)
+        # A blocking write has only taken the bytes. They may not have arrived.
+        self._in_turn([self.record().marker.wait, write, queue.finish])
 
     def download(self, buffer: cl.Buffer, offset: int, target: memoryview) -> None:
         self.keep(_cl._enqueue_read_buffer, buffer, target, offset)
@@ -80,52 +75,61 @@ class Queue:
             cl.enqueue_barrier(self.native, wait_for=[event.marker])
         elif not event.done():
             # OpenCL cannot wait for another context.
-            self._last_foreign_wait = self._in_turn(event.synchronize) or self._last_foreign_wait
+            self._forget_ended()
+            self._awaited.append(event)
+            self._last_foreign_wait = self._in_turn([event.marker.wait]) or self._last_foreign_wait
 
-    def _in_turn(self, step: Callable[[], None]) -> cl.UserEvent | None:
-        """Hold later work behind a gate, which a thread opens once it has taken a blocking step."""
+    def _in_turn(self, steps: list[Step]) -> cl.UserEvent | None:
+        """Hold later work behind a gate, which a thread opens once it has taken blocking steps."""
         try:
-            gate = self._close_gate(step)
+            gate = self._close_gate(steps)
         except BaseException:
-            # After Ctrl-C the thread may have the step, which later work must still follow.
-            self._close_gate(lambda: None)
+            # After Ctrl-C the thread may have the steps, which later work must still follow.
+            self._close_gate([])
             raise
-        if gate is None:
+        for step in steps if gate is None else ():
             step()
         return gate
 
-    def _close_gate(self, step: Callable[[], None]) -> cl.UserEvent | None:
+    def _close_gate(self, steps: list[Step]) -> cl.UserEvent | None:
         gate = cl.UserEvent(self.context)
         # The thread gets the gate before the queue does. No gate is then left without an opener,
         # and the thread never waits for work that is behind one of its later gates.
-        if not self._relay.submit(partial(self._open_after, step, gate)):
+        if not self._relay.submit([*steps, partial(gate.set_status, _COMPLETE)]):
             return None
         cl.enqueue_barrier(self.native, wait_for=[gate])
         return gate
-
-    def _open_after(self, step: Callable[[], None], gate: cl.UserEvent) -> None:
-        try:
-            step()
-        except Exception as error:
-            self._failure = f"it waited for another device, where {error}"
-        finally:
-            gate.set_status(_COMPLETE)
 
     def reached(self, marker: cl.Event) -> bool:
         """Say whether `marker` has ended, well or not. If so, let go of the copies before it."""
         if not self._has_ended(marker):
             return False
-        self._drop_ended_copies()
+        self._forget_ended()
         return True
 
-    def _drop_ended_copies(self) -> None:
-        # No lock: a signal handler may wait for the relay thread, which comes through here too.
+    def _forget_ended(self, askers: tuple[Queue, ...] = ()) -> None:
+        """Drop the copies and the foreign waits that have ended, and note any failure."""
+        # No lock: a signal handler or a finalizer may come through here too.
         while self._copies:
-            with suppress(IndexError, ValueError):  # Another caller has taken the copy.
+            with suppress(IndexError, ValueError):  # Another caller has taken it.
                 copy = self._copies[0]
                 if not self._has_ended(copy):
                     break
                 self._copies.remove(copy)
+        while self._awaited:
+            with suppress(IndexError, ValueError):
+                event = self._awaited[0]
+                if not event.queue._has_ended(event.marker):
+                    break
+                if event.queue not in askers:
+                    event.queue._forget_ended((*askers, self))
+                self._inherit(event.queue._failure)
+                self._awaited.remove(event)
+        self._inherit(self._relay.failure)
+
+    def _inherit(self, failure: str | None) -> None:
+        if failure is not None and self._failure is None:
+            self._failure = f"it waited for another device, where {failure}"
 
     def _has_ended(self, command: cl.Event) -> bool:
         status = command.command_execution_status

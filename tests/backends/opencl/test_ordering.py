@@ -5,6 +5,7 @@ import pytest
 
 import storage_core as sc
 from tests.support.parts import need_module
+from tests.support.processes import run_python
 
 cl = need_module("pyopencl")
 
@@ -37,6 +38,43 @@ def pinned(values, device):
 
 def holds(storage, values):
     return bool((storage.to_numpy() == values).all())
+
+
+def test_a_finalizer_may_use_a_device_during_a_copy_from_another(device, peer):
+    """The collector runs on any thread that makes an object, as the one that relays a copy does."""
+    run_python("""
+        import faulthandler, gc, time
+        import pyopencl as cl
+        import storage_core as sc
+
+        faulthandler.dump_traceback_later(60, exit=True)
+        source, target = sc.zeros(1024, "int32", "opencl:0"), sc.zeros(1024, "int32", "opencl:1")
+        other, seen = sc.full(4, 7, "int32", "opencl:1"), []
+
+        class Garbage:
+            def __del__(self):
+                seen.append(other.to("opencl:0").tolist())
+
+        for value in range(10):
+            gate = cl.UserEvent(sc.runtime("opencl:0"))
+            cl.enqueue_barrier(sc.current_stream("opencl:0").native, wait_for=[gate])
+            source.fill(value)
+            target.copy_from(source, non_blocking=True)
+            gc.disable()
+            garbage = Garbage()
+            garbage.itself = garbage
+            del garbage
+            gc.set_threshold(1)
+            gate.set_status(0)
+            gc.enable()
+            time.sleep(0.05)
+            gc.set_threshold(700)
+            gc.collect()
+            assert set(target.tolist()) == {value}
+        while len(seen) < 10:
+            gc.collect()
+        assert seen == [[7] * 4] * 10
+    """)
 
 
 class TestBetweenStreams:

@@ -53,21 +53,20 @@ def test_an_upload_is_queued_only_once_another_context_has_filled_its_source(
 def test_an_upload_from_another_context_has_arrived_before_later_work(
     device, peer, hold, monkeypatch
 ):
-    enqueue_copy, delayed = cl.enqueue_copy, []
+    write, delayed = cl._cl._enqueue_write_buffer, []
 
-    def returns_before_arrival(queue, target, source, is_blocking=True, **options):
-        if is_blocking and isinstance(source, memoryview):
-            arrival = cl.UserEvent(queue.context)
-            threading.Timer(0.2, arrival.set_status, [cl.command_execution_status.COMPLETE]).start()
-            options.update(is_blocking=False, wait_for=[arrival])
-            delayed.append((queue, enqueue_copy(queue, target, bytes(source), **options)))
-            return delayed[-1][1]
-        return enqueue_copy(queue, target, source, is_blocking=is_blocking, **options)
+    def returns_before_arrival(queue, target, source, offset, wait_for, is_blocking):
+        if not is_blocking:
+            return write(queue, target, source, offset, wait_for, is_blocking)
+        arrival = cl.UserEvent(queue.context)
+        threading.Timer(0.2, arrival.set_status, [cl.command_execution_status.COMPLETE]).start()
+        delayed.append((queue, write(queue, target, bytes(source), offset, [arrival], False)))
+        return delayed[-1][1]
 
     source, stream = sc.zeros(1024, "int32", device), sc.stream(device)
     target = sc.zeros(1024, "int32", peer)
     sc.synchronize()
-    monkeypatch.setattr(cl, "enqueue_copy", returns_before_arrival)
+    monkeypatch.setattr(cl._cl, "_enqueue_write_buffer", returns_before_arrival)
     gate = hold(stream)
     with stream:
         source.fill(7)
