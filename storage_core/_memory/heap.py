@@ -1,4 +1,4 @@
-"""Keeps a limit a real bound where a driver takes its device's memory from `malloc`.
+"""Keeps a limit a real bound where blocks come from `malloc`, as on the host and on PoCL.
 
 glibc keeps freed blocks resident, in holes that the next sizes may not fit.
 """

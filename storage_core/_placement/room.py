@@ -32,8 +32,8 @@ def take_block(tier: Tier, pool: Pool, nbytes: int, size: int) -> Block:
             block = pool.reuse(nbytes, size, tier.limit == UNLIMITED)
             if block is None and pool.wait_to_reuse(size):
                 continue
-            if block is None and tier.limit != UNLIMITED and tier.context.write_mapping is not None:
-                heap.expect(size)  # This device's memory is the host's.
+            if block is None and tier.limit != UNLIMITED and _uses_malloc(tier):
+                heap.expect(size)
             try:
                 block = block or pool.create(nbytes, size, shortage.fits)
             except OutOfMemoryError as error:
@@ -49,6 +49,10 @@ def take_block(tier: Tier, pool: Pool, nbytes: int, size: int) -> Block:
             traceback.clear_frames(error.__traceback__)  # They hold other allocations.
             raise
         began = shortage.began if shortage.has_waited else 0.0
+
+
+def _uses_malloc(tier: Tier) -> bool:
+    return tier.context.is_host or tier.context.write_mapping is not None
 
 
 class _Shortage:
