@@ -16,6 +16,7 @@ from typing import Any, Generic, TypeAlias, TypeVar
 
 from storage_core._base import fork
 from storage_core._base.locks import lock
+from storage_core._base.threads import start_thread
 from storage_core._checkpoint.snapshots import Snapshot, access_to
 from storage_core._checkpoint.text import quoted
 from storage_core._checkpoint.writing import File, Progress, Sender
@@ -138,7 +139,7 @@ def _start(
     if not _is_exiting and threading.main_thread().is_alive():
         with suppress(RuntimeError):  # No more threads are to be had.
             turn.thread = thread
-            thread.start()
+            start_thread(thread)
             turn.is_in_background = True
             return outcome
     turn.thread = threading.current_thread()

@@ -150,7 +150,7 @@ class Shards:
             source = self._sources[name] = self.folder.open(name)
             sample = source.read(0, SAMPLE_BYTES)
             if dcp.SIGN.match(sample):
-                header = dcp.parse(source, lambda file: self._opened(_checked_shard(file)))
+                header = dcp.parse(source, lambda file: self._opened(self._beside(file)))
                 return self._take_all(name, header)
             is_json = _JSON.fullmatch(sample) or name.lower().endswith(".json")
             if is_json and not formats.is_known(sample):
@@ -166,7 +166,9 @@ class Shards:
                         "does not list. Name the one to load."
                     )
                 if parts_index.KEY in index:
-                    header = parts_index.parse(source, index, self._header_beside)
+                    header = parts_index.parse(
+                        source, index, lambda f: self._header(self._beside(f))
+                    )
                     return self._take_all(name, header)
                 return min(self._homes.values(), default=None)
             header = self._headers[name] = formats.parse(source, sample)
@@ -196,10 +198,9 @@ class Shards:
                     self._headers[name] = formats.parse(source, source.read(0, SAMPLE_BYTES))
             return self._headers[name]
 
-    def _header_beside(self, name: str) -> Header:
+    def _beside(self, name: str) -> str:
         with _blaming(self.name):
-            name = _checked_shard(name)
-        return self._header(name)
+            return _checked_shard(name)
 
     @contextmanager
     def _opened(self, name: str, tensor: str | None = None) -> Iterator[Source]:

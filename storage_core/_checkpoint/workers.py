@@ -11,6 +11,8 @@ from contextvars import ContextVar, copy_context
 from functools import partial
 from typing import TypeVar
 
+from storage_core._base.threads import start_thread
+
 T = TypeVar("T")
 R = TypeVar("R")
 
@@ -92,7 +94,7 @@ def share(
                 # The context carries the caller's current streams.
                 run = partial(copy_context().run, assist, lock)
                 thread = threading.Thread(target=run, name="storage-core-load")
-                thread.start()
+                start_thread(thread)
                 started.append(thread)
         copy_context().run(work_on_all, report_all)
     except BaseException as error:

@@ -13,6 +13,7 @@ from contextvars import Context, copy_context
 from weakref import ref
 
 from storage_core._base.locks import lock
+from storage_core._base.threads import start_thread
 from storage_core._memory.allocation import Allocation
 from storage_core._memory.guards import claim_to, holding
 from storage_core._placement.returning import use_soon
@@ -37,7 +38,7 @@ def prefetch(allocation: Allocation) -> None:
     if _waiting and (_thread is None or not _thread.is_alive()):
         _thread = thread = threading.Thread(target=finish, name="storage-core-prefetch")
         with suppress(RuntimeError):  # With no more threads to be had, its use will read it.
-            thread.start()
+            start_thread(thread)
 
 
 def finish() -> None:

@@ -35,6 +35,7 @@ def hub(tmp_path, monkeypatch):
 
     clock = SimpleNamespace(**vars(time) | {"sleep": lambda _: None})
     monkeypatch.setattr("huggingface_hub.utils._http.time", clock)
+    monkeypatch.setattr("storage_core._checkpoint.sources.client.PAUSES_SECONDS", (0.001,) * 3)
     snapshot = tmp_path / "models--org--repo/snapshots" / COMMIT
     snapshot.mkdir(parents=True)
     (tmp_path / "models--org--repo/refs").mkdir()

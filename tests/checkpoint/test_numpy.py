@@ -51,6 +51,20 @@ def test_an_npy_is_one_tensor_named_by_its_stem(tmp_path, version):
     )
 
 
+def test_a_header_is_parsed_again_if_another_thread_upset_pythons_parser(tmp_path, monkeypatch):
+    np.save(tmp_path / "w.npy", [1, 2])
+    read, faults = np.lib.format.read_array_header_1_0, [SystemError("recursion depth mismatch")]
+
+    def fails_once(file):
+        header = read(file)
+        if faults:
+            raise faults.pop()
+        return header
+
+    monkeypatch.setattr(np.lib.format, "read_array_header_1_0", fails_once)
+    assert (sc.load(tmp_path / "w.npy")["w"].tolist(), faults) == ([1, 2], [])
+
+
 def test_a_compressed_array_of_several_chunks_loads_with_progress(tmp_path):
     array, calls = np.resize(noise((1009,), "int32"), 5 * MIB), []
     np.savez_compressed(tmp_path / "w.npz", w=array)

@@ -18,6 +18,7 @@ from tests.memory.holders import (
     wait_until,
     waiters,
 )
+from tests.support.processes import run_python
 from tests.support.spy import EVERYTHING, Spy
 
 
@@ -102,6 +103,29 @@ def test_an_interrupted_download_does_not_land_in_an_array_later(install_backend
     array[:] = 7
     sc.synchronize(spy.first)
     assert array.tolist() == [7] * 8
+
+
+@pytest.mark.parametrize("call", ["sc.prefetch(lazy)", "sc.save(path, lazy, background=True)"])
+def test_an_interrupt_as_a_thread_starts_does_not_hang_the_exit(tmp_path, call):
+    program = f"""
+        import contextlib, sys, threading, time
+        import storage_core as sc
+
+        def interrupt(frame, event, argument):
+            is_locked = event == "return" and frame.f_code is threading.Condition.__enter__.__code__
+            if is_locked and frame.f_back.f_code is threading.Event.wait.__code__:
+                raise KeyboardInterrupt
+
+        sc.save(path := {str(tmp_path / "a.safetensors")!r}, {{"w": [1]}})
+        lazy = sc.load(path, lazy=True)
+        sys.setswitchinterval(1)
+        sys.setprofile(interrupt)
+        with contextlib.suppress(KeyboardInterrupt):
+            {call}
+        sys.setprofile(None)
+        time.sleep(0.2)
+    """
+    run_python(program, timeout=30)
 
 
 def interrupt_at(nth, job, *arguments):

@@ -12,6 +12,8 @@ import sys
 import threading
 from random import Random
 
+import numpy as np
+
 import storage_core as sc
 from tests.ipc.forking import assert_refused, in_child
 from tests.reliability.world import OPERATIONS, World
@@ -45,7 +47,13 @@ def note_unraisable(failure):
         problems.append(failure.exc_value)
 
 
+def keep_numpys_error_state():
+    """Python 3.11 can crash if a finalizer calls NumPy as `np.errstate` unsets its variable."""
+    np.seterr()
+
+
 def model(seed, operations, ballast):
+    keep_numpys_error_state()
     try:
         random, world = Random(seed), World(DEVICES)
         for _ in range(operations):
@@ -89,6 +97,7 @@ def fork_and_read(ballast):
 def run(operations, seed=0):
     faulthandler.dump_traceback_later(20 + operations / 20, exit=True)
     assert sc.load  # Its imports add hooks to fork, which must not happen in the middle of one.
+    keep_numpys_error_state()
     sys.unraisablehook = note_unraisable
     sys.setswitchinterval(1e-4)
     gc.collect()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import math
 import re
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from numpy.lib import format as numpy_format
@@ -29,6 +30,7 @@ MAGIC = b"\x93NUMPY"
 
 _MOST_HEADER_BYTES = 10_000  # NumPy's own limit.
 _USUAL_HEADER_BYTES = 128
+_MOST_RETRIES = 20
 _SUFFIX = ".npy"
 # What NumPy saves with a size in place of a name, by the code that it writes.
 _NAMELESS = {
@@ -121,17 +123,25 @@ def _read_header(source: Source) -> _Array:
     # A read that ends where the data begins lets the CRC of a zip's member be carried on.
     text = (data if start == len(data) else source.read(0, start))[8:start]
     # NumPy cannot read the code that it writes for float8_e5m2. Other float8 types get this one.
-    header = io.BytesIO(text.replace(b"'<f1'", b"'|V1'"))
-    # Version 3 differs from 2 only in the names of fields, which no dtype of ours has.
-    read = numpy_format.read_array_header_1_0 if is_first else numpy_format.read_array_header_2_0
+    header = text.replace(b"'<f1'", b"'|V1'")
     try:
-        shape, is_fortran, dtype = read(header)
+        shape, is_fortran, dtype = _parse_header(header, is_first)
     except Exception as error:  # From Python's own parser, which has many ways to fail.
         raise FileFormatError(f"has a damaged header: {printable(error)[:200]}.") from None
     code = _CODE.match(text, prefix - 8)
     candidates = _NAMELESS.get(code[1], ()) if code else ()
     fitting = tuple(name for name in candidates if dtypes.resolve(name).itemsize == dtype.itemsize)
     return _Array(shape, is_fortran, dtype, start, fitting)
+
+
+def _parse_header(header: bytes, is_first: bool) -> Any:
+    # Version 3 differs from 2 only in the names of fields, which no dtype of ours has.
+    read = numpy_format.read_array_header_1_0 if is_first else numpy_format.read_array_header_2_0
+    # Early 3.11 releases can fail if two threads parse at once (CPython issue 106905).
+    for _ in range(_MOST_RETRIES):
+        with suppress(SystemError):
+            return read(io.BytesIO(header))
+    return read(io.BytesIO(header))
 
 
 def _problem(dtype: Any, candidates: tuple[str, ...]) -> str:

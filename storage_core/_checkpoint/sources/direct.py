@@ -134,9 +134,14 @@ def _bounce(
 
 def _is_cached(descriptor: int, size: int) -> bool:
     """Try a few bytes without waiting. That caches them, so each load must try others."""
+    import resource  # Windows has none, and never gets here.
+
     found, places = 0, random.SystemRandom()
     for _ in range(_SAMPLES):
         with suppress(OSError):
-            place = places.randrange(size or 1)
-            found += os.preadv(descriptor, [bytearray(1)], place, getattr(os, "RWF_NOWAIT", 0))
+            place, before = places.randrange(size or 1), resource.getrusage(resource.RUSAGE_THREAD)
+            count = os.preadv(descriptor, [bytearray(1)], place, getattr(os, "RWF_NOWAIT", 0))
+            # A fast disk can answer before the call gives up.
+            if resource.getrusage(resource.RUSAGE_THREAD).ru_inblock == before.ru_inblock:
+                found += count
     return found > _SAMPLES * 3 // 4

@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 from storage_core._base.sizes import MIB
+from storage_core._base.threads import start_thread
 from storage_core._checkpoint.atomic import temporary_prefix
 from storage_core._checkpoint.sources.base import as_os_error, without_secrets
 from storage_core._checkpoint.stores.base import Store, Write
@@ -189,7 +190,7 @@ class _Parts:
         thread = threading.Thread(target=self._send, args=(body, number), name="storage-core-save")
         self._threads.append(thread)
         try:
-            thread.start()
+            start_thread(thread)
         except RuntimeError:  # No more threads are to be had.
             self._send(body, number)
 
