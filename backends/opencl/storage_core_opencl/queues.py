@@ -10,11 +10,14 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from itertools import starmap
+from itertools import count, starmap
+from operator import setitem
 
+import numpy as np
 import pyopencl as cl
 from pyopencl import _cl
 
+from storage_core_opencl.mapping import Mapping
 from storage_core_opencl.relay import Relay, Step
 
 _COMPLETE = cl.command_execution_status.COMPLETE  # Pending states are above it, errors below.
@@ -28,9 +31,9 @@ class Queue:
         # A reference of our own still works after the user's `with queue:` block has ended.
         self.native = cl.CommandQueue.from_int_ptr(native.int_ptr)
         self.context = native.context
-        self._copies: deque[cl.Event] = deque()
-        self._awaited: deque[Event] = deque()
-        self._failure: str | None = None
+        self._copies: deque[tuple[cl.Event, int]] = deque()
+        self._numbers = count()  # Of the copies and the events, in order.
+        self._failures: set[str] = set()
         self._relay = Relay()
         self._last_foreign_wait: cl.UserEvent | None = None
 
@@ -42,31 +45,34 @@ class Queue:
         Dropping one any earlier blocks with the GIL held, so that no gate could be opened. So it
         passes through no Python code, such as `cl.enqueue_copy`, where Ctrl-C could drop it.
         """
-        self._copies.extend(starmap(enqueue, [(self.native, buffer, host, offset, None, False)]))
+        copies = starmap(enqueue, [(self.native, buffer, host, offset, None, False)])
+        self._copies.extend(zip(copies, self._numbers, strict=False))
         if len(self._copies) > _FEW_COPIES:  # The program may never wait for any of them.
-            self._forget_ended()
+            self._drop_ended_copies()
 
     def upload(self, buffer: cl.Buffer, offset: int, source: memoryview) -> None:
         """Queue a copy from the host.
 
         A driver may read the source at once. So while another context may still be filling it, the
-        relay thread makes the copy when its turn comes.
+        relay thread copies it into a mapping of the buffer when its turn comes.
         """
         if self._last_foreign_wait is None or self._has_ended(self._last_foreign_wait):
             self.keep(_cl._enqueue_write_buffer, buffer, source, offset)
             return
-        queue = cl.CommandQueue(self.context)
-        write = partial(_cl._enqueue_write_buffer, queue, buffer, source, offset, None, True)
-        # A blocking write has only taken the bytes. They may not have arrived.
-        self._in_turn([self.record().marker.wait, write, queue.finish])
+        elements = np.frombuffer(source, np.uint8)
+        mapping = Mapping(self.native, buffer, offset, source.nbytes, write=True)
+        try:
+            self._in_turn([mapping.mapped.wait, partial(setitem, mapping.array, ..., elements)])
+        finally:
+            mapping.unmap()
 
     def download(self, buffer: cl.Buffer, offset: int, target: memoryview) -> None:
         self.keep(_cl._enqueue_read_buffer, buffer, target, offset)
 
     def record(self) -> Event:
-        marker = cl.enqueue_marker(self.native)
+        number, marker = next(self._numbers), cl.enqueue_marker(self.native)
         self.native.flush()
-        return Event(self, marker)
+        return Event(self, marker, number)
 
     def wait(self, event: Event) -> None:
         if event.queue is self:
@@ -75,9 +81,14 @@ class Queue:
             cl.enqueue_barrier(self.native, wait_for=[event.marker])
         elif not event.done():
             # OpenCL cannot wait for another context.
-            self._forget_ended()
-            self._awaited.append(event)
-            self._last_foreign_wait = self._in_turn([event.marker.wait]) or self._last_foreign_wait
+            gate = self._in_turn(event.queue._steps_to(event, self._relay.failures))
+            self._last_foreign_wait = gate or self._last_foreign_wait
+
+    def _steps_to(self, event: Event, failures: set[str]) -> list[Step]:
+        """Wait for an event of this queue, and learn what has failed up to there."""
+        copies = [copy.wait for copy, number in self._copies.copy() if number < event.number]
+        learn = partial(failures.update, self._failures, self._relay.failures)
+        return [event.marker.wait, *copies, learn]
 
     def _in_turn(self, steps: list[Step]) -> cl.UserEvent | None:
         """Hold later work behind a gate, which a thread opens once it has taken blocking steps."""
@@ -95,7 +106,7 @@ class Queue:
         gate = cl.UserEvent(self.context)
         # The thread gets the gate before the queue does. No gate is then left without an opener,
         # and the thread never waits for work that is behind one of its later gates.
-        if not self._relay.submit([*steps, partial(gate.set_status, _COMPLETE)]):
+        if not self._relay.submit(steps, then=partial(gate.set_status, _COMPLETE)):
             return None
         cl.enqueue_barrier(self.native, wait_for=[gate])
         return gate
@@ -104,50 +115,39 @@ class Queue:
         """Say whether `marker` has ended, well or not. If so, let go of the copies before it."""
         if not self._has_ended(marker):
             return False
-        self._forget_ended()
+        self._drop_ended_copies()
         return True
 
-    def _forget_ended(self, askers: tuple[Queue, ...] = ()) -> None:
-        """Drop the copies and the foreign waits that have ended, and note any failure."""
+    def _drop_ended_copies(self) -> None:
         # No lock: a signal handler or a finalizer may come through here too.
         while self._copies:
-            with suppress(IndexError, ValueError):  # Another caller has taken it.
+            with suppress(IndexError, ValueError):  # Another caller has taken the copy.
                 copy = self._copies[0]
-                if not self._has_ended(copy):
+                if not self._has_ended(copy[0]):
                     break
                 self._copies.remove(copy)
-        while self._awaited:
-            with suppress(IndexError, ValueError):
-                event = self._awaited[0]
-                if not event.queue._has_ended(event.marker):
-                    break
-                if event.queue not in askers:
-                    event.queue._forget_ended((*askers, self))
-                self._inherit(event.queue._failure)
-                self._awaited.remove(event)
-        self._inherit(self._relay.failure)
-
-    def _inherit(self, failure: str | None) -> None:
-        if failure is not None and self._failure is None:
-            self._failure = f"it waited for another device, where {failure}"
 
     def _has_ended(self, command: cl.Event) -> bool:
         status = command.command_execution_status
-        if status < _COMPLETE and self._failure is None:
-            self._failure = f"a command ended with status {status}"
+        if status < _COMPLETE:
+            self._failures.add(f"a command ended with status {status}")
         return status <= _COMPLETE
 
     def raise_if_failed(self) -> None:
-        if self._failure is not None:
-            raise RuntimeError(f"an OpenCL queue has failed: {self._failure}")
+        if self._relay.failures:
+            reason = f"it waited for another device, where {min(self._relay.failures.copy())}"
+            raise RuntimeError(f"an OpenCL queue has failed: {reason}")
+        if self._failures:
+            raise RuntimeError(f"an OpenCL queue has failed: {min(self._failures.copy())}")
 
 
 class Event:
     """A marker in a queue."""
 
-    def __init__(self, queue: Queue, marker: cl.Event) -> None:
+    def __init__(self, queue: Queue, marker: cl.Event, number: int) -> None:
         self.queue = queue
         self.marker = marker
+        self.number = number
 
     def done(self) -> bool:
         if not self.queue.reached(self.marker):

@@ -1,7 +1,7 @@
 """A thread that takes blocking steps in order, so that its caller need not wait.
 
-The steps are C functions, and C iterators lead from one to the next. In Python code, the cycle
-collector could run a user's finalizer on this thread, which might then wait for one of its steps.
+The steps are C functions that make no objects, and C iterators lead from one to the next. Otherwise
+the cycle collector could run a user's finalizer on this thread, which might wait for a later step.
 
 Handing it steps takes no lock. One that Ctrl-C left held, as it can inside `concurrent.futures`
 or `Thread.start`, would hang the next call.
@@ -9,19 +9,20 @@ or `Thread.start`, would hang the next call.
 
 import _thread
 import atexit
-import gc
 import os
-import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain
-from operator import call, is_
+from operator import call
 from queue import SimpleQueue
-from typing import Any
 
 Step = Callable[[], object]
+
+
+def _exhaust(results: Iterator[object]) -> Step:
+    return partial(deque[object](maxlen=0).extend, results)
 
 
 class _Thread:
@@ -30,49 +31,26 @@ class _Thread:
     def __init__(self) -> None:
         self.jobs: SimpleQueue[Iterator[Step] | None] = SimpleQueue()
         self.is_started = False
-        self.failure: str | None = None
+        self.failures: set[str] = set()
         self._running = _thread.allocate_lock()
         self._running.acquire()
         last: list[Step] = [partial(_started.discard, self), self._running.release]
         steps = chain(chain.from_iterable(iter(self.jobs.get, None)), iter(last))
-        self._results = map(call, steps)
-        self._unclaimed = iter([self._results])
-        self._on_duty = [True]
+        self._unclaimed = iter([map(call, steps)])
 
     def start(self) -> None:
         """Repeat this if it was interrupted. Only the first thread to arrive gets the steps."""
         for _ in range(2):  # The collector may hold up one of them as it starts, but never both.
-            self._launch(chain.from_iterable(self._unclaimed), self._on_duty)
+            _thread.start_new_thread(self._serve, (_exhaust(chain.from_iterable(self._unclaimed)),))
             _started.add(self)
         self.is_started = True
 
-    def add(self, steps: list[Step]) -> None:
-        """Python 3.11 may still collect as a step returns, and a new thread then takes over."""
-        taker: Any = threading.RLock()
-
-        def hand_over(*_: object) -> None:
-            if taker._is_owned() and self in _started:
-                taker.release()
-                relieved, self._on_duty = self._on_duty, [True]
-                self._launch(self._results, self._on_duty)
-                relieved.clear()
-
-        watch = partial(gc.callbacks.append, hand_over)
-        unwatch = partial(gc.callbacks.remove, hand_over)
-        self.jobs.put(iter(deque([taker.acquire, watch, *steps, unwatch, None]).popleft, None))
-
-    def _launch(self, results: Iterator[object], on_duty: list[bool]) -> None:
-        while_on_duty = map(is_, iter(on_duty.__len__, 0), results)
-        _thread.start_new_thread(self._serve, (deque[object](maxlen=0).extend, while_on_duty))
-
-    def _serve(
-        self, exhaust: Callable[[Iterator[object]], None], results: Iterator[object]
-    ) -> None:
+    def _serve(self, take_steps: Step) -> object:
         while True:
             try:
-                return exhaust(results)
+                return take_steps()
             except Exception as error:
-                self.failure = self.failure or str(error)
+                self.failures.add(str(error))
 
     def finish(self) -> None:
         self.jobs.put(None)
@@ -88,15 +66,14 @@ class Relay:
 
     def __init__(self) -> None:
         self._thread = _Thread()
+        self.failures = self._thread.failures
         weakref.finalize(self, self._thread.jobs.put, None).atexit = False
 
-    @property
-    def failure(self) -> str | None:
-        """What the first step to fail has raised. The later steps are still taken."""
-        return self._thread.failure
+    def submit(self, steps: list[Step], then: Step) -> bool:
+        """Queue steps, or return False if Python runs no more threads.
 
-    def submit(self, steps: list[Step]) -> bool:
-        """Queue steps, each held only until taken, or return False if no thread can be started."""
+        An error ends them, and is added to `failures`. Either way they are dropped before `then`.
+        """
         if _is_exiting:
             return False
         if not self._thread.is_started:
@@ -104,7 +81,8 @@ class Relay:
                 self._thread.start()
             except RuntimeError:
                 return False
-        self._thread.add(steps)
+        job = deque([_exhaust(map(call, steps)), then, None])
+        self._thread.jobs.put(iter(job.popleft, None))
         return True
 
 

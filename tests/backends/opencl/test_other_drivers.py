@@ -1,7 +1,5 @@
 """What OpenCL lets a driver do that PoCL does not, played by wrappers around the real calls."""
 
-import threading
-
 import numpy as np
 import pytest
 
@@ -53,20 +51,20 @@ def test_an_upload_is_queued_only_once_another_context_has_filled_its_source(
 def test_an_upload_from_another_context_has_arrived_before_later_work(
     device, peer, hold, monkeypatch
 ):
-    write, delayed = cl._cl._enqueue_write_buffer, []
+    delayed = []
 
-    def returns_before_arrival(queue, target, source, offset, wait_for, is_blocking):
-        if not is_blocking:
-            return write(queue, target, source, offset, wait_for, is_blocking)
-        arrival = cl.UserEvent(queue.context)
-        threading.Timer(0.2, arrival.set_status, [cl.command_execution_status.COMPLETE]).start()
-        delayed.append((queue, write(queue, target, bytes(source), offset, [arrival], False)))
-        return delayed[-1][1]
+    class ArrivesWhenUnmapped:
+        def __init__(self, queue, buffer, offset, nbytes, write):
+            self.array, self.mapped = np.zeros(nbytes, np.uint8), cl.enqueue_marker(queue)
+            self.copy = queue, buffer, self.array, offset, None, False
+
+        def unmap(self):
+            delayed.append(cl._cl._enqueue_write_buffer(*self.copy))
 
     source, stream = sc.zeros(1024, "int32", device), sc.stream(device)
     target = sc.zeros(1024, "int32", peer)
     sc.synchronize()
-    monkeypatch.setattr(cl._cl, "_enqueue_write_buffer", returns_before_arrival)
+    monkeypatch.setattr(plugin.queues, "Mapping", ArrivesWhenUnmapped)
     gate = hold(stream)
     with stream:
         source.fill(7)

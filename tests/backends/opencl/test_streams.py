@@ -129,15 +129,24 @@ def test_a_failed_copy_is_reported_to_all_who_wait_for_it(
     backend, streams, handle, hold, monkeypatch
 ):
     # PoCL aborts the process when a real event fails.
-    failed = SimpleNamespace(command_execution_status=cl.status_code.OUT_OF_RESOURCES)
+    def refuse():
+        raise RuntimeError("the copy ended with status -5")
+
+    failed = SimpleNamespace(command_execution_status=cl.status_code.OUT_OF_RESOURCES, wait=refuse)
     monkeypatch.setattr(cl._cl, "_enqueue_read_buffer", lambda *args, **kwargs: failed)
-    stream, follower = streams.create(), backend.capability(1, Streams).create()
+    stream, second_follower = streams.create(), streams.create()
+    follower, earlier_follower = (backend.capability(1, Streams).create() for _ in range(2))
     gate = hold(stream)
+    earlier = stream.record()
     handle.read(0, memoryview(bytearray(4)), stream)
     event = stream.record()
+    earlier_follower.wait(earlier)
     follower.wait(event)
+    second_follower.wait(follower.record())
     gate.open()
-    for wait in [event.synchronize, event.done, stream.synchronize, follower.synchronize]:
+    earlier_follower.synchronize()
+    followers = [second_follower.synchronize, follower.synchronize]
+    for wait in [*followers, event.synchronize, event.done, stream.synchronize]:
         with pytest.raises(RuntimeError, match="ended with status -5"):
             wait()
     streams.create().synchronize()
