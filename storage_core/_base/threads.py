@@ -2,7 +2,6 @@
 
 import _thread
 import threading
-from queue import SimpleQueue
 
 
 def start_thread(thread: threading.Thread) -> None:
@@ -11,16 +10,18 @@ def start_thread(thread: threading.Thread) -> None:
     An interrupted `start` can keep a lock that the new thread needs, and Python then waits for that
     thread at exit, for ever.
     """
-    outcome: SimpleQueue[Exception | None] = SimpleQueue()
+    errors: list[Exception] = []
+    starting = threading.Lock()
 
     def start() -> None:
         try:
             thread.start()
         except Exception as error:
-            outcome.put(error)
-        else:
-            outcome.put(None)
+            errors.append(error)
+        starting.release()
 
+    starting.acquire()
     _thread.start_new_thread(start, ())
-    if (error := outcome.get()) is not None:
-        raise error
+    starting.acquire()
+    if errors:
+        raise errors.pop()

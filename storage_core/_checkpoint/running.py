@@ -115,6 +115,8 @@ def _start(
     with lock:
         _outcomes.add(outcome)
 
+    claim = threading.Lock()  # Taken to write, or by an interrupted caller to prevent that.
+
     @release_on_error
     def write() -> T:
         try:
@@ -125,6 +127,8 @@ def _start(
             turn.end()
 
     def finish(outcomes: list[_Outcome[T]]) -> None:
+        if not claim.acquire(blocking=False):
+            return
         # The error's traceback holds this frame, which must not keep the future from being dropped.
         try:
             result = write()
@@ -137,11 +141,18 @@ def _start(
         target=finish, args=([outcome],), name="storage-core-save", daemon=False
     )
     if not _is_exiting and threading.main_thread().is_alive():
-        with suppress(RuntimeError):  # No more threads are to be had.
+        try:
             turn.thread = thread
             start_thread(thread)
             turn.is_in_background = True
             return outcome
+        except RuntimeError:  # No more threads are to be had.
+            pass
+        except BaseException:
+            turn.is_in_background = not claim.acquire(blocking=False)
+            if not turn.is_in_background:
+                snapshot.release()
+            raise
     turn.thread = threading.current_thread()
     finish([outcome])
     return outcome

@@ -2,6 +2,7 @@
 
 import re
 import threading
+import time
 from concurrent.futures import Future
 
 import numpy as np
@@ -43,6 +44,31 @@ def test_later_writes_do_not_reach_the_file(device, path, gate):
     assert sc.memory_stats("cpu").allocated_bytes <= before
     assert contents(sc.load(path)) == contents({"T": array.T, "torch": np.ones(5, "f4")})
     assert sc.load(path, nested=True)["log"] == [{"loss": 1.0}]
+
+
+@pytest.mark.parametrize("has_begun", [False, True])
+def test_an_interrupted_call_never_overwrites_a_later_save(path, monkeypatch, has_begun):
+    threads, writing = [], threading.Event()
+
+    def interrupted(thread):
+        threads.append(thread)
+        if has_begun:
+            thread.start()
+            writing.wait()
+        raise KeyboardInterrupt
+
+    def linger(*_):
+        writing.set()
+        time.sleep(0.1)
+
+    monkeypatch.setattr("storage_core._checkpoint.running.start_thread", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        sc.save(path, {"w": [1]}, background=True, progress=linger)
+    sc.save(path, {"w": [2]})
+    if not has_begun:
+        threads[0].start()
+    threads[0].join()
+    assert sc.load(path)["w"].tolist() == [2]
 
 
 def test_saves_to_one_path_land_in_the_order_of_their_calls(path, gate, monkeypatch):
