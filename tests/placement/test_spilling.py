@@ -427,22 +427,25 @@ def test_threads_that_allocate_most_of_the_limit_are_never_refused(install_backe
         together(*[allocate_often] * 3)
 
 
-def test_room_that_a_collection_frees_and_another_takes_is_made_again():
-    sc.set_limit("cpu", sc.memory_stats("cpu").allocated_bytes + 100 * KIB, spill=True)
-    taken = []
+def test_room_that_a_collection_frees_and_another_takes_is_made_again(install_backend):
+    device, taken = Spy(install_backend).first, []
+    sc.set_limit(device, 100 * KIB, spill=True)
 
     class Garbage:
         def __init__(self):
-            self.exported, self.itself = sc.zeros(80 * KIB, "uint8").numpy(), self
+            self.block = sc.zeros(80 * KIB, "uint8", device).native(write=True)
+            self.itself = self
+            self.block.__enter__()
 
         def __del__(self):
-            del self.exported
-            taken.append(sc.full(80 * KIB, 7, "uint8"))  # As another thread might, just then.
+            self.block.__exit__(None, None, None)
+            del self.block
+            taken.append(sc.full(80 * KIB, 7, "uint8", device))  # As another thread might.
 
     gc.disable()
     try:
         Garbage()
-        wanted = sc.empty(80 * KIB, "uint8")
+        wanted = sc.empty(80 * KIB, "uint8", device)
     finally:
         gc.enable()
     assert (wanted.is_spilled, taken[0].is_spilled) == (False, True)
