@@ -98,7 +98,7 @@ def test_by_default_only_what_cannot_stay_cached_goes_past_the_cache(
 
 
 def test_a_disk_that_answers_at_once_is_not_taken_for_the_cache(cold, monkeypatch):
-    monkeypatch.setattr(os, "RWF_NOWAIT", 0)
+    monkeypatch.setattr(os, "RWF_NOWAIT", 0, raising=False)
     monkeypatch.setattr(direct, "_SAMPLES", 1)
     with open(path := cold(), "rb") as file:
         assert not direct._is_cached(file.fileno(), path.stat().st_size)

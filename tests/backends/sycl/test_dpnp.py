@@ -125,9 +125,12 @@ def test_the_readme_runs():
 def test_the_suite_fails_this_backend_without_its_host_wait():
     result = run_python("""
         from storage_core._cli import main
+        from storage_core.backend import HostWait
+        from storage_core_sycl import SyclBackend
         from storage_core_sycl.exchange import Exchange
 
-        del Exchange.wait_on_host
+        declared = SyclBackend.capability
+        SyclBackend.capability = lambda *asked: None if HostWait in asked else declared(*asked)
         named = Exchange.named_stream
         Exchange.named_stream = lambda self, queue: named(self, queue or self._queue)
         assert main(["check", "sycl", "-k", "export"]) == 1
