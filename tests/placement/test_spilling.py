@@ -430,16 +430,15 @@ def test_threads_that_allocate_most_of_the_limit_are_never_refused(install_backe
 def test_room_that_a_collection_frees_and_another_takes_is_made_again(install_backend):
     device, taken = Spy(install_backend).first, []
     sc.set_limit(device, 100 * KIB, spill=True)
+    busy = sc.zeros(80 * KIB, "uint8", device)
 
     class Garbage:
         def __init__(self):
-            self.block = sc.zeros(80 * KIB, "uint8", device).native(write=True)
-            self.itself = self
+            self.block, self.itself = busy.native(write=True), self
             self.block.__enter__()
 
         def __del__(self):
             self.block.__exit__(None, None, None)
-            del self.block
             taken.append(sc.full(80 * KIB, 7, "uint8", device))  # As another thread might.
 
     gc.disable()

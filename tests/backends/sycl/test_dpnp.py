@@ -135,4 +135,4 @@ def test_the_suite_fails_this_backend_without_its_host_wait():
         Exchange.named_stream = lambda self, queue: named(self, queue or self._queue)
         assert main(["check", "sycl", "-k", "export"]) == 1
     """)
-    assert "declare HostWait" in result.stdout.splitlines()[-1]
+    assert "declare HostWait" in result.stdout.partition("FAILS")[2]
