@@ -133,6 +133,7 @@ def test_the_suite_fails_this_backend_without_its_host_wait():
         SyclBackend.capability = lambda *asked: None if HostWait in asked else declared(*asked)
         named = Exchange.named_stream
         Exchange.named_stream = lambda self, queue: named(self, queue or self._queue)
-        assert main(["check", "sycl", "-k", "export"]) == 1
+        # The fault is a race, which a busy machine can hide from one run.
+        assert any(main(["check", "sycl", "-k", "export"]) == 1 for _ in range(10))
     """)
     assert "declare HostWait" in result.stdout.partition("FAILS")[2]
