@@ -55,6 +55,8 @@ class Archive:
         except _DAMAGE as error:
             if isinstance(error.__context__, OSError):  # `zipfile` blames the file for those too.
                 raise error.__context__ from error.__context__.__cause__
+            if "Corrupt zip64" in str(error):  # A newer `zipfile` says so of two equal archives.
+                raise FileFormatError(f"this zip archive is damaged, or {SEVERAL}") from None
             raise FileFormatError(
                 f"this zip archive is truncated or damaged ({printable(error)[:200]}). "
                 "Download or copy it again."

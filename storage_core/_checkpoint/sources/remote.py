@@ -105,7 +105,7 @@ class _FileSystem:
         if self._signed is not None:
             with web.unless_refused():  # As by a bucket that takes no signature in a URL.
                 return s3.SignedFile(self._signed, self.system, path, name)
-        if not getattr(self.system, "local_file", False):
+        if not getattr(type(self.system), "local_file", False):
             return RemoteFile(self, path, name)
         # A cache of whole files. Its copy may differ from what the server says of the file now.
         source = self.call(name, self._download, path)
