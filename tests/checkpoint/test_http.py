@@ -83,7 +83,7 @@ def test_a_lasting_fault_is_an_error_that_names_it(server, tmp_path, kind, fault
 def test_a_passing_fault_is_overcome_without_fetching_a_byte_twice(server, tmp_path, fault):
     assert loads(server.model)
     needed, server.sent, server.faults = server.sent, 0, [fault] * 2
-    assert loads(server.model, timeout=1.5 if fault == "stalls" else 15)
+    assert loads(server.model, timeout=0.3 if fault == "stalls" else 15)
     assert server.sent == needed
 
 

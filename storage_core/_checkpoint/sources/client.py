@@ -272,8 +272,12 @@ class _Receiver(io.RawIOBase):
 
 
 class _Reader(io.BufferedReader):
+    _is_after_headers = True
+
     def readinto(self, buffer: Any) -> int:
         """Return what has come, which a wait for the rest would lose if it failed."""
+        if self._is_after_headers:  # `readinto1` would wait for more than came with them.
+            self._is_after_headers, buffer = False, memoryview(buffer)[: len(self.peek())]
         return self.readinto1(buffer)
 
 
