@@ -4,6 +4,7 @@ import errno
 import gc
 import os
 import warnings
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -43,6 +44,19 @@ def test_any_part_loads_to_any_device_and_dtype(cold, device):
         for key in (np.s_[1:], np.s_[7:8, 3:5], np.s_[::1000], np.s_[-1], np.s_[:, 1::2]):
             loaded = file.load(device, "float16", slices={"w": key}, direct=True)["w"]
             assert loaded.tobytes() == file.load(dtype="float16", slices={"w": key})["w"].tobytes()
+
+
+def test_a_save_frees_the_cache_of_what_has_reached_the_disk(cold, path):
+    cold()  # It skips where there is no disk.
+    state = dict.fromkeys("abcdef", np.ones(16 * MIB, np.uint8))
+
+    def wait_for_the_disk(done, _):
+        for name in os.listdir("/proc/self/fd") if done == 64 * MIB else ():
+            with suppress(OSError):
+                os.fsync(int(name))
+
+    sc.save(path, state, progress=wait_for_the_disk)
+    assert cached_bytes(path) < 48 * MIB
 
 
 @pytest.mark.parametrize("call", ["open", "preadv"])

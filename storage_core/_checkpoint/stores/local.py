@@ -15,7 +15,7 @@ from storage_core._checkpoint import atomic, file_locks
 from storage_core._checkpoint.stores.base import Sink, Store, Write
 from storage_core.errors import InvalidArgumentError
 
-_WRITE_BACK_BYTES = 64 * MIB
+_WRITE_BACK_BYTES, _BEHIND_BYTES = 16 * MIB, 256 * MIB
 
 
 class LocalStore(Store):
@@ -66,16 +66,21 @@ class LocalStore(Store):
 
 
 def _with_early_write_back(file: BinaryIO) -> Write:
-    """Have the disk work while we write, which leaves little for the sync to wait for."""
+    """Have the disk work while we write, which leaves little for the sync to wait for.
+
+    The same few pages of the cache then serve the whole file. Fresh ones cost far more in a virtual
+    machine, and may push out what the program is reading.
+    """
     begun = written = 0
 
     def write(data: memoryview) -> None:
         nonlocal begun, written
         written += file.write(data)
         if written - begun >= _WRITE_BACK_BYTES:
-            # Linux starts to write the dirty pages of the range, and keeps them cached.
+            # Linux starts to write the dirty pages of the range, and frees those that are written.
+            start = max(begun - _BEHIND_BYTES, 0)
             with suppress(OSError, AttributeError):
-                os.posix_fadvise(file.fileno(), begun, written - begun, os.POSIX_FADV_DONTNEED)
+                os.posix_fadvise(file.fileno(), start, written - start, os.POSIX_FADV_DONTNEED)
             begun = written
 
     return write
