@@ -24,6 +24,9 @@ from storage_core._copy import staging
 from storage_core._memory.view import StridedView
 from storage_core._placement.devices import host_context
 
+with suppress(ImportError):  # Windows has none, and no direct reads.
+    import resource
+
 # Address, offset and length must be multiples of the disk's block, which divides this.
 _BLOCK = 4096
 _MOST_BOUNCE_BYTES = 4 * MIB
@@ -134,8 +137,6 @@ def _bounce(
 
 def _is_cached(descriptor: int, size: int) -> bool:
     """Try a few bytes without waiting. That caches them, so each load must try others."""
-    import resource  # Windows has none, and never gets here.
-
     found, places = 0, random.SystemRandom()
     for _ in range(_SAMPLES):
         with suppress(OSError):
