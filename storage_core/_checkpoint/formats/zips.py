@@ -55,11 +55,11 @@ class Archive:
         except _DAMAGE as error:
             if isinstance(error.__context__, OSError):  # `zipfile` blames the file for those too.
                 raise error.__context__ from error.__context__.__cause__
-            if "Corrupt zip64" in str(error):  # A newer `zipfile` says so of two equal archives.
-                raise FileFormatError(f"this zip archive is damaged, or {SEVERAL}") from None
+            # The end is there, so this may be a newer `zipfile` that refuses a second archive.
+            other = f" Or else {SEVERAL}" if MAGIC[1] in file.tail else ""
             raise FileFormatError(
                 f"this zip archive is truncated or damaged ({printable(error)[:200]}). "
-                "Download or copy it again."
+                f"Download or copy it again.{other}"
             ) from None
         infos = listing.infolist()
         # `zipfile` lists the last archive of a file, and passes over whatever lies around it.
