@@ -108,7 +108,7 @@ def a_sharded_model_is_filled(folder):
 def a_rank_that_dies_is_noticed(folder):
     def die(done, total):
         if done and dist.get_rank() == 1:
-            os._exit(0)  # With another status, torchrun would end the others itself.
+            os._exit(0)  # With another status, the launcher would end the others itself.
 
     with pytest.raises(RuntimeError):
         sct.save(folder / "blocks", {"sharded": spread(WHOLE + 1, Shard(0))}, progress=die)

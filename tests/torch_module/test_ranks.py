@@ -1,4 +1,4 @@
-"""Under torchrun, two ranks save DTensors and three resume them. ranks.py has the other checks."""
+"""Two ranks save DTensors and three resume them. ranks.py has the other checks."""
 
 import re
 import sys
@@ -13,6 +13,28 @@ need_module("torch")
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 
 EXAMPLE, RANKS = ROOT / "docs/examples/torch_reshard.py", Path(__file__).with_name("ranks.py")
+# Importing torch takes a rank longer than its work, so these ranks are forked after that.
+TWO_THEN_THREE = """
+import os, runpy, sys
+import pytest, torch._dynamo, torch.distributed.checkpoint.state_dict, torch.distributed.fsdp
+
+def run(rank, ranks):
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(ranks))
+    sys.argv[1:] = {folder!r}, {meeting!r} + str(ranks)
+    runpy.run_path({script!r}, run_name="__main__")
+
+for ranks in (2, 3):
+    torch.multiprocessing.start_processes(run, (ranks,), ranks, start_method="fork")
+"""
+
+
+def digests(program):
+    env = {
+        "GLOO_SOCKET_IFNAME": "lo",
+        "OMP_NUM_THREADS": "1",
+        "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
+    }
+    return re.findall(r"^(\w+) (step .+)", run_python(program, env=env, timeout=240).stdout, re.M)
 
 
 def torchrun(ranks, meeting, *command):
@@ -22,18 +44,16 @@ def torchrun(ranks, meeting, *command):
         *("--local-addr=127.0.0.1", f"--nproc-per-node={ranks}", *map(str, command)),
         *("--meet-at", meeting.as_uri()),
     ]
-    env = {"GLOO_SOCKET_IFNAME": "lo", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
-    program = f"from torch.distributed.run import main; main({arguments!r})"
-    output = run_python(program, env=env, timeout=240).stdout
-    return dict(re.findall(r"^(\w+) (step .+)", output, re.M))
+    return digests(f"from torch.distributed.run import main; main({arguments!r})")
 
 
 def test_three_ranks_resume_what_two_saved_with_us_or_with_dcp(tmp_path):
-    first = torchrun(2, tmp_path / "first", RANKS, tmp_path)
+    meeting = (tmp_path / "meeting").as_uri()
+    program = TWO_THEN_THREE.format(script=str(RANKS), folder=str(tmp_path), meeting=meeting)
+    (_, first), *from_dcp = digests(program)
     folders = "--resume", tmp_path / "ours", "--save", tmp_path / "ours"
     from_ours = torchrun(3, tmp_path / "second", EXAMPLE, *folders)
-    from_dcp = torchrun(3, tmp_path / "third", RANKS, tmp_path)
 
-    assert from_ours["resumed"] == first["saved"]
-    assert from_ours["saved"].startswith("step 4")
+    assert dict(from_ours)["resumed"] == first
+    assert dict(from_ours)["saved"].startswith("step 4")
     assert from_dcp == from_ours
