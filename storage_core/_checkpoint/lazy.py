@@ -8,8 +8,8 @@ from time import perf_counter
 
 from storage_core._base import cython, layout
 from storage_core._base.dtypes import DType
-from storage_core._checkpoint.chunks import Job, is_at_hand, lies_ready
 from storage_core._checkpoint.formats.entries import Entry, sources_of
+from storage_core._checkpoint.jobs import Job, is_at_hand, lies_ready
 from storage_core._checkpoint.reading import read_all
 from storage_core._checkpoint.selecting import sliced
 from storage_core._checkpoint.sources import direct

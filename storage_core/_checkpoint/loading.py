@@ -18,9 +18,9 @@ from storage_core._base.dtypes import DType, DTypeLike
 from storage_core._base.layout import c_strides
 from storage_core._base.sizes import format_bytes
 from storage_core._checkpoint import decoding, scales, selecting, targets
-from storage_core._checkpoint.chunks import batches
 from storage_core._checkpoint.formats import pieces
 from storage_core._checkpoint.formats.entries import Entry, is_packed
+from storage_core._checkpoint.jobs import batches
 from storage_core._checkpoint.lazy import Stored
 from storage_core._checkpoint.quantized import Quantized
 from storage_core._checkpoint.reading import read_all

@@ -13,9 +13,10 @@ from storage_core._base import layout
 from storage_core._base.dtypes import DType
 from storage_core._base.sizes import aligned
 from storage_core._checkpoint import chunks, decoding, scale_pages, workers
-from storage_core._checkpoint.chunks import BYTES_PER_PART, Chunk, Job, Part
+from storage_core._checkpoint.chunks import Chunk, Part
 from storage_core._checkpoint.formats import pieces
 from storage_core._checkpoint.formats.entries import Entry, stored_shape
+from storage_core._checkpoint.jobs import BYTES_PER_PART, Job, is_one_read
 from storage_core._checkpoint.sources import direct, wide
 from storage_core._checkpoint.sources.base import Source
 from storage_core._copy import staging, streaming, transfers
@@ -38,7 +39,7 @@ def read_all(jobs: list[Job], report: Callable[[int], None], *, is_new: bool = F
 
     `is_new` says that no other thread can have any of their allocations yet.
     """
-    if jobs and chunks.is_one_read(jobs):
+    if jobs and is_one_read(jobs):
         targets = [target for _, target in jobs]
         access = Access(reads=(), writes=tuple(targets))
         guarded(access, _read_once, jobs[0][0], targets, bring_back=True)

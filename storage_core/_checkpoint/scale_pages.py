@@ -14,8 +14,8 @@ from dataclasses import dataclass, field
 from storage_core._base import layout
 from storage_core._base.sizes import MIB
 from storage_core._checkpoint import chunks, decoding
-from storage_core._checkpoint.chunks import Job
 from storage_core._checkpoint.formats.entries import Entry, Scaling
+from storage_core._checkpoint.jobs import Job
 from storage_core._checkpoint.sources.base import Source
 
 _PAGE_BYTES, _MOST_BYTES = 2 * MIB, 12 * MIB

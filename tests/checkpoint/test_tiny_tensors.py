@@ -1,10 +1,13 @@
 """Many tiny tensors are read a few hundred at a time."""
 
+import gc
+
 import numpy as np
 import pytest
 import safetensors.numpy
 
 import storage_core as sc
+from storage_core._base.build import IS_COMPILED
 from storage_core._checkpoint.sources.local import LocalFile
 
 ARRAYS = {f"{n:04}": np.arange(n, n + 6, dtype=np.float32).reshape(2, 3) for n in range(1000)}
@@ -35,3 +38,12 @@ def test_neighbours_share_a_read_in_any_order(tmp_path, monkeypatch, step):
         monkeypatch.setattr(LocalFile, "read_into", lambda *a: reads.append(read_into(*a)))
         opened.load(names=list(ARRAYS)[::step])
     assert len(reads) == 4
+
+
+@pytest.mark.skipif(not IS_COMPILED, reason="only compiled code can hide them")
+def test_an_open_file_gives_the_cycle_collector_no_object_for_each(tmp_path):
+    path = saved(tmp_path, ARRAYS)
+    gc.collect()
+    before = len(gc.get_objects())
+    with sc.Checkpoint(path):
+        assert len(gc.get_objects()) - before < len(ARRAYS) // 2

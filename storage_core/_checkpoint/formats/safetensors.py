@@ -14,7 +14,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from storage_core._base import dtypes
+from storage_core._base import cython, dtypes
 from storage_core._base.dtypes import DType
 from storage_core._base.layout import Axes
 from storage_core._checkpoint.formats.entries import (
@@ -29,6 +29,7 @@ from storage_core._checkpoint.formats.entries import (
 from storage_core._checkpoint.formats.sniff import refuse_other_formats
 from storage_core._checkpoint.sources.base import Source
 from storage_core._checkpoint.sources.cursor import truncated
+from storage_core._checkpoint.sources.local import LocalFile
 from storage_core._checkpoint.text import MOST_JSON_BYTES, is_text, parse_members, quoted
 from storage_core.errors import FileFormatError, InvalidArgumentError
 
@@ -73,6 +74,8 @@ def parse(source: Source, sample: bytes) -> Header:
     # A model's tensors have few kinds, and each is checked once. `marshal` makes a key that tells
     # 1 from 1.0 and true, several times as fast as `repr`.
     kinds: dict[tuple[object, bytes], tuple[Any, ...]] = {}
+    # A local file refers to no entry, so none is in a cycle, and the collector can leave them out.
+    is_acyclic = type(source) is LocalFile
     for members in parse_members(text, "header", METADATA):
         metadata = members.pop(METADATA, None)
         if metadata is not None and not is_metadata(metadata):
@@ -87,7 +90,9 @@ def parse(source: Source, sample: bytes) -> Header:
             except (KeyError, TypeError, ValueError):
                 is_sound = False
             if is_sound and name.isascii():
-                entries[name] = _new(Entry, (source, body + begin, *kind))
+                entries[name] = entry = _new(Entry, (source, body + begin, *kind))
+                if cython.compiled and is_acyclic:
+                    _untrack(entry)  # type: ignore[name-defined]  # noqa: F821 (from the `.pxd` file)
                 continue
             with about_tensor(name):
                 entries[name] = entry = _entry(source, name, description, body)
