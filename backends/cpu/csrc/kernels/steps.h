@@ -52,6 +52,7 @@
     X(U64, F32, store_32, f64_to_f32(u64_to_odd_f64(load_64(p))))                                  \
     X(U64, F32_ODD, store_32, f64_to_odd_f32(u64_to_odd_f64(load_64(p))))                          \
     X(F64, BOOL8, store_8, to_bool_64(shift_left_64(load_64(p), 1)))                               \
+    X(F64, I8, store_8, f64_to_i32(load_64(p)))                                                    \
     X(F64, I32, store_32, f64_to_i32(load_64(p)))                                                  \
     X(F64, U32, store_32, low_words(f64_to_i64(load_64(p))))                                       \
     X(F64, I64, store_64, f64_to_i64(load_64(p)))                                                  \
