@@ -20,8 +20,8 @@ enum {
     /* Rows a multiple of this apart compete for a few sets of the cache. */
     CLASHING_PITCH = 1024,
     /* A strip's first read and last write overlap nothing, so it should have many bands. */
-    SHORTEST_STRIP = 4 * BAND_ROWS,
-    TALLEST_STRIP = 32 * BAND_ROWS,
+    SHORTEST_STRIP = 1024,
+    TALLEST_STRIP = 8192,
 };
 
 /* One of the nested loops that visit the tiles, with the bytes that each turn moves by. */
@@ -43,9 +43,8 @@ typedef struct {
 } TileJob;
 
 /* Too large for the stack that some systems give a thread. */
-static _Thread_local _Alignas(LINE) char scratch[STRIP_SCRATCH];
-_Static_assert(sizeof scratch >= TILE_BYTES, "the scratch holds a tile");
-_Static_assert(BAND_ROWS *STRIP_BYTES <= TILE_BYTES, "a band can be packed as a tile");
+static _Thread_local _Alignas(LINE) char scratch[TILE_BYTES];
+_Static_assert(sizeof scratch >= STRIP_SCRATCH, "the scratch holds two bands");
 
 static bool has_gaps(Tile tile) {
     return tile.step != tile.itemsize;
@@ -92,12 +91,11 @@ static void pack_strip(const Kernels *kernels, Tile strip, bool stream) {
     part.columns += rows_begin_on_lines(strip) ? 0 : LINE / strip.itemsize;
     if (part.rows)
         kernels->stream_strip(part, scratch);
-    part.columns = strip.columns;
-    for (size_t top = part.rows; top < strip.rows; top += BAND_ROWS) {
-        part.target = strip.target + top * strip.pitch;
-        part.source = strip.source + top * strip.itemsize;
-        part.rows = smaller(BAND_ROWS, strip.rows - top);
-        pack_then_copy(kernels, part, stream);
+    if (part.rows < strip.rows) {
+        strip.target += part.rows * strip.pitch;
+        strip.source += part.rows * strip.itemsize;
+        strip.rows -= part.rows;
+        pack_then_copy(kernels, strip, stream);
     }
 }
 

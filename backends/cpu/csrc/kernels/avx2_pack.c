@@ -29,57 +29,74 @@ SIMD void avx2_pack(Tile tile) {
     pack_with_vectors(tile);
 }
 
-/* Copies a band's columns from the source into the scratch, a line at a time. */
-typedef struct {
-    char *to;
-    const char *from;
-    size_t done; /* Bytes of the current column. */
-} Reader;
+/* A band is the rows that one line of each column holds. A group is the columns of one vector. */
+enum {
+    STAGED_PITCH = STRIP_BYTES + LINE,
+    /* Memory is slow to give one line of each column, so they are fetched in runs this long. */
+    RUN_BYTES = 16 * LINE,
+};
 
-SIMD INLINE void read_line(Reader *reader, ptrdiff_t stride, size_t size) {
-    const size_t column_bytes = BAND_ROWS * size, columns_ahead = size < 8 ? 8 / size : 1;
-    const char *from = reader->from + reader->done;
-    prefetch(from, (ptrdiff_t)columns_ahead * stride);
-    store_line(reader->to + reader->done, load_32(from), load_32(from + VECTOR), false);
-    if ((reader->done += LINE) == column_bytes)
-        *reader = (Reader){reader->to + column_bytes + LINE, reader->from + stride, 0};
+/* The calls for the groups of one run's bands together fetch the next run, group after group.
+ * Columns a power of two apart share a set of the first-level cache, so it goes to the second. */
+SIMD INLINE void fetch_next_run(Tile strip, size_t top, size_t left, size_t width, size_t size) {
+    const size_t lines = RUN_BYTES / LINE, column_bytes = strip.rows * size, done = top * size;
+    size_t call = (done / LINE % lines * width + left) / VECTOR;
+    size_t column = call / lines * (VECTOR / size);
+    size_t offset = (done / RUN_BYTES + 1) * RUN_BYTES + call % lines * LINE;
+    if (offset >= column_bytes) /* The strip to the right usually comes next. */
+        offset -= column_bytes, column += STRIP_BYTES / size;
+    uintptr_t line = (uintptr_t)strip.source + offset + column * (uintptr_t)strip.column_stride;
+    for (size_t i = 0; i < VECTOR / size; i++, line += (uintptr_t)strip.column_stride)
+        _mm_prefetch((const char *)line, _MM_HINT_T1);
 }
 
-/* Reads each band while it writes the one before, a line for a line. Memory then has reads and
- * writes to work on at once, as in a plain copy. Taking turns by the tile is half as fast, and so
- * is streaming lines to several rows in turn: a few rows are staged, and then written one by one.
- */
-SIMD INLINE void stream_sized(Tile strip, char *scratch, size_t width, size_t size) {
-    const size_t height = 16 / size, stride = BAND_ROWS * size + LINE;
-    char *bands[] = {scratch, scratch + STRIP_SCRATCH / 2};
-    Reader reader = {bands[0], strip.source};
-    for (size_t line = 0; line < BAND_ROWS * width / LINE; line++)
-        read_line(&reader, strip.column_stride, size);
+/* Transposes a line of each column in a group. */
+SIMD INLINE void stage_group(char *staged, const char *source, ptrdiff_t stride, size_t size) {
+    /* A line is read in four turns, between which 32 columns could push it out of the cache. */
+    _Alignas(LINE) char lines[VECTOR][LINE];
+    if (size == 1) {
+        for (int i = 0; i < VECTOR; i++) {
+            const char *line = source + i * stride;
+            store_line(lines[i], load_32(line), load_32(line + VECTOR), false);
+        }
+        source = (const char *)lines, stride = LINE;
+    }
+    UNROLL(1)
+    for (size_t done = 0; done < LINE; done += 16) {
+        Vector vectors[16];
+        transpose_block(vectors, source + done, stride, size);
+        UNROLL(16)
+        for (size_t i = 0; i < 16 / size; i++, staged += STAGED_PITCH)
+            store_squares(staged, vectors[i]);
+    }
+}
 
-    for (size_t top = 0; top < strip.rows; top += BAND_ROWS) {
-        size_t turn = top / BAND_ROWS % 2, next = top + BAND_ROWS;
-        reader = (Reader){bands[!turn], strip.source + next * size};
-        for (size_t row = 0; row < BAND_ROWS; row += height) {
-            _Alignas(LINE) char staged[16][STRIP_BYTES + LINE];
-            for (size_t left = 0; left < width; left += VECTOR) {
-                Vector vectors[16];
-                transpose_block(vectors, bands[turn] + left / size * stride + row * size,
-                                (ptrdiff_t)stride, size);
-                UNROLL(16)
-                for (size_t i = 0; i < height; i++)
-                    store_squares(staged[i] + left, vectors[i]);
+SIMD INLINE void stream_row(char *target, const char *staged) {
+    size_t left = bytes_before_line(target, LINE);
+    for (size_t done = 0; done < STRIP_BYTES; done += LINE, left += LINE)
+        store_line(target + left, load_32(staged + left), load_32(staged + left + VECTOR), true);
+}
+
+/* Stages each band while it writes the one before, so that memory has reads and writes to work on
+ * at once, as in a plain copy. Rows go one by one: streaming to several in turn is much slower. */
+SIMD INLINE void stream_sized(Tile strip, char *scratch, size_t width, size_t size) {
+    const size_t height = LINE / size;
+    for (size_t top = 0; top <= strip.rows; top += height) {
+        size_t turn = top / height % 2, row = top ? 0 : height;
+        char *band = scratch + turn * height * STAGED_PITCH;
+        const char *before = scratch + !turn * height * STAGED_PITCH;
+        /* Unrolled, the offsets are constants and each load follows a single column. */
+        UNROLL(10)
+        for (size_t left = 0; left < width; left += VECTOR) {
+            if (top < strip.rows) {
+                ptrdiff_t column = (ptrdiff_t)(left / size) * strip.column_stride;
+                fetch_next_run(strip, top, left, width, size);
+                stage_group(band + left, strip.source + top * size + column, strip.column_stride,
+                            size);
             }
-            for (size_t i = 0; i < height; i++) {
-                char *target = strip.target + (top + row + i) * strip.pitch;
-                size_t left = bytes_before_line(target, LINE);
-                for (size_t done = 0; done < width; done += LINE, left += LINE) {
-                    if (next < strip.rows)
-                        read_line(&reader, strip.column_stride, size);
-                    if (done < STRIP_BYTES)
-                        store_line(target + left, load_32(staged[i] + left),
-                                   load_32(staged[i] + left + VECTOR), true);
-                }
-            }
+            for (; row < height && row * STRIP_BYTES < height * (left + VECTOR); row++)
+                stream_row(strip.target + (top - height + row) * strip.pitch,
+                           before + row * STAGED_PITCH);
         }
     }
 }

@@ -45,9 +45,9 @@ typedef struct {
 /* A strip is a tall transpose, STRIP_BYTES wide in the target, that is moved in bands of rows. */
 enum {
     STRIP_BYTES = 4 * LINE,
-    BAND_ROWS = 256,
-    /* Two bands, with a line between their columns so that those do not clash in the cache. */
-    STRIP_SCRATCH = 2 * (STRIP_BYTES + LINE) * (BAND_ROWS + LINE),
+    /* This many rows make whole bands at every item size. */
+    BAND_ROWS = LINE,
+    STRIP_SCRATCH = 2 * BAND_ROWS * (STRIP_BYTES + LINE),
 };
 
 /* Turns `count` elements into as many of another dtype, under the default floating-point modes.
