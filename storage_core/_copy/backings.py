@@ -82,15 +82,17 @@ def back_up(allocations: list[Allocation], by_hand: bool = False) -> list[Backin
     try:
         for allocation in allocations:
             backings.append(_back_up(allocation, by_hand))
-        for backing in reversed(backings):
-            if backing.host_copy is not None:
-                wait_for(None, whole_of(backing.host_copy), write=False, replace=False)
+        for host_copy in reversed(_host_copies(backings)):
+            wait_for(None, whole_of(host_copy), write=False, replace=False)
     except BaseException:
-        for backing in backings:
-            if backing.host_copy is not None:
-                backing.host_copy.release()
+        for host_copy in _host_copies(backings):
+            host_copy.release()
         raise
     return backings
+
+
+def _host_copies(backings: list[Backing]) -> list[Allocation]:
+    return [copy for backing in backings if (copy := backing.host_copy) is not None]
 
 
 def _back_up(allocation: Allocation, by_hand: bool) -> Backing:

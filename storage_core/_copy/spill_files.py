@@ -77,8 +77,8 @@ class _File:
             if _forget_ended_children():
                 ranges, self._dropped = (*ranges, *self._dropped), []
             newest_child = max([child.forks for child in _children], default=0)
-            self._dropped += [one for one in ranges if one.forks < newest_child]
-        for start, size, _ in [one for one in ranges if one.forks >= newest_child]:
+            self._dropped += filter(lambda one: one.forks < newest_child, ranges)
+        for start, size, _ in filter(lambda one: one.forks >= newest_child, ranges):
             if sys.platform == "linux":
                 where = ctypes.c_int64(start), ctypes.c_int64(size)
                 _libc.fallocate(self._file.fileno(), _PUNCH_HOLE, *where)

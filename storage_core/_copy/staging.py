@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import filterfalse
 
 from storage_core._base import fork
 from storage_core._base.locks import lock
@@ -121,9 +122,8 @@ def host_buffer(context: DeviceContext, nbytes: int) -> Iterator[StridedView]:
                 yield view
             finally:
                 use.events = view.allocation.block.events()
-            for event in use.events:
-                if not event.is_known_done():
-                    event.recorded()
+            for event in filterfalse(StreamEvent.is_known_done, use.events):
+                event.recorded()
         guards.release()
     except BaseException:
         guards.release()

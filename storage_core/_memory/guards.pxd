@@ -17,10 +17,13 @@ cdef class GuardSet:
     cdef public StreamState stream
     cdef public bint is_held, is_users, is_optional
 
-    @cython.locals(view=StridedView, alone=tuple)
     cpdef acquire(self, timeout)
+    cpdef release(self)
+
+    @cython.locals(view=StridedView, alone=tuple)
+    cdef bint _take_if_alone(self) except -1
 
     @cython.locals(view=StridedView, allocation=Allocation, guards=tuple)
-    cpdef release(self)
+    cdef _leave(self)
 
 cpdef current_task()

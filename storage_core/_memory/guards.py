@@ -34,7 +34,7 @@ _waiting: dict[int, GuardSet] = {}  # By thread.
 _numbers = itertools.count()
 # In a forked child, the threads that were numbered before the fork are gone, except one.
 _first_new_thread = _forking_thread = 0
-_local = threading.local()  # A subclass of it would take twice as long to read.
+_local = threading.local()
 
 
 def _this_thread() -> int:
@@ -95,16 +95,9 @@ class GuardSet:
     def acquire(self, timeout: float | None) -> None:
         """Take the guards. Call `release` afterwards even if this raises."""
         self.thread = _this_thread()
-        alone = (self,)
         try:
             lock.acquire()
-            for view in self.views:
-                if view.allocation.guards:
-                    break
-            else:
-                self.is_held = True
-                for view in self.views:
-                    view.allocation.guards = alone
+            if self._take_if_alone():
                 return
         finally:
             try:
@@ -119,18 +112,35 @@ class GuardSet:
         try:
             lock.acquire()
             self.is_held = False  # Again: it may just have been handed the guards it waited for.
-            for view in self.views:
-                allocation = view.allocation
-                guards = allocation.guards
-                if len(guards) == 1 and guards[0] is self:
-                    allocation.guards = ()
-                elif guards:
-                    _hand_over(allocation)
+            self._leave()
         finally:
             try:
                 lock.release()
             except RuntimeError:  # Ctrl-C ended the wait for the lock.
                 pass
+
+    def _take_if_alone(self) -> bool:
+        for view in self.views:
+            if view.allocation.guards:
+                return False
+        self.is_held, alone = True, (self,)
+        for view in self.views:
+            view.allocation.guards = alone
+        return True
+
+    def _join_queues(self) -> None:
+        for view in self.views:
+            if self not in view.allocation.guards:
+                view.allocation.guards += (self,)
+
+    def _leave(self) -> None:
+        for view in self.views:
+            allocation = view.allocation
+            guards = allocation.guards
+            if len(guards) == 1 and guards[0] is self:
+                allocation.guards = ()
+            elif guards:
+                _hand_over(allocation)
 
     def _acquire_among_others(self, timeout: float | None) -> None:
         now = time.monotonic()
@@ -148,9 +158,7 @@ class GuardSet:
                     patience = max(_YIELD_SECONDS, now - min([other.since for other in writers]))
                     self.yields_until = min(now + patience, deadline)
                 wakeup = self.wakeup = SimpleQueue()
-                for view in self.views:
-                    if self not in view.allocation.guards:
-                        view.allocation.guards += (self,)
+                self._join_queues()
             while True:
                 with lock:
                     self._refuse_if_held_here(task)

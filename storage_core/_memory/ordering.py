@@ -51,7 +51,8 @@ def wait_for(stream: StreamState | None, view: StridedView, write: bool, replace
         if event.is_known_done() and (is_overwritten or not (event.failed and wrote)):
             spent.append((access, event))
     if spent:
-        _forget(block, spent)
+        with lock:
+            _forget(block, spent)
 
 
 def note(stream: StreamState, view: StridedView, write: bool, keep: bool) -> None:
@@ -129,15 +130,15 @@ def _note_kernels_of(scope: GuardSet, view: StridedView) -> None:
 
 
 def _forget(block: Block, spent: list[tuple[PendingAccess, StreamEvent]]) -> None:
-    with lock:
-        pending = block.pending or {}
-        for access, event in spent:
-            if pending.get(access) is event:
-                del pending[access]
-        remaining = {stream for _, _, _, stream in list(pending)}
-        block.stream = remaining.pop() if len(remaining) == 1 else None
-        if not pending:
-            block.pending = None
+    """Drop these notes, unless they were renewed meanwhile. The caller holds the lock."""
+    pending = block.pending or {}
+    for access, event in spent:
+        if pending.get(access) is event:
+            del pending[access]
+    remaining = {stream for _, _, _, stream in list(pending)}
+    block.stream = remaining.pop() if len(remaining) == 1 else None
+    if not pending:
+        block.pending = None
 
 
 def _prune(block: Block) -> None:
@@ -151,8 +152,8 @@ def _prune(block: Block) -> None:
                 spent.append((access, event))
         else:
             busy.add(event.stream)
-    _forget(block, spent)
     with lock:
+        _forget(block, spent)
         if block.pending is not None and len(block.pending) > _MOST_NOTES:
             block.pending = _merged(block.pending)
         block.prune_at = min(2 * len(block.pending or ()) + _FEW_NOTES, _MOST_NOTES)

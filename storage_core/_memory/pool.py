@@ -192,7 +192,8 @@ class Pool:
     def cached_since(self, low: int, high: int, least_size: int) -> list[Block]:
         """List the large cached blocks whose `age` lies in a range."""
         with self.lock:
-            return [one for one in self._heads(UNLIMITED, least_size) if low < one.age <= high]
+            large = self._heads(UNLIMITED, least_size)
+        return [one for one in large if low < one.age <= high]
 
     def restart(self) -> None:
         """Empty the cache of a forked child. Another thread may have been in the middle of it."""
@@ -308,22 +309,30 @@ class Pool:
         while freed < nbytes and len(busy) < most_polls:
             # The stack frees each block after the lock is released, even if one `free` raises.
             with ExitStack() as frees, self.lock:
-                order = self._eviction_order(nbytes - freed, _BATCH + 2 * len(busy))
-                candidates = [block for block in order if block not in busy]
-                if not candidates:
-                    break
-                for block in candidates:
-                    is_wanted = freed < nbytes or block.size > self._most_cached
-                    if not is_wanted or len(busy) >= most_polls:
-                        break
-                    if not block.is_idle():
-                        busy.add(block)
-                    elif _remove(self._buckets[block.size], block):
-                        block.age = 0
-                        self.cached -= block.size
-                        freed += block.size
-                        frees.callback(self._context.call_once, block.owner.free)
+                batch = self._take_idle(nbytes - freed, busy, most_polls, frees)
+            if batch is None:
+                break
+            freed += batch
         return freed
+
+    def _take_idle(
+        self, nbytes: int, busy: set[Block], most_polls: int, frees: ExitStack
+    ) -> int | None:
+        """Move a batch of idle blocks to `frees`. Return their bytes, or None if all are `busy`."""
+        order, taken = self._eviction_order(nbytes, _BATCH + 2 * len(busy)), 0
+        candidates = [block for block in order if block not in busy]
+        for block in candidates:
+            is_wanted = taken < nbytes or block.size > self._most_cached
+            if not is_wanted or len(busy) >= most_polls:
+                break
+            if not block.is_idle():
+                busy.add(block)
+            elif _remove(self._buckets[block.size], block):
+                block.age = 0
+                self.cached -= block.size
+                taken += block.size
+                frees.callback(self._context.call_once, block.owner.free)
+        return taken if candidates else None
 
 
 def _first(bucket: deque[Block], count: int) -> list[Block]:

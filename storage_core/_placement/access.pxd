@@ -18,7 +18,10 @@ cdef class Access(GuardSet):
     @cython.locals(view=StridedView)
     cpdef begin_for_user(self, StreamState stream, timeout=*)
 
-    @cython.locals(view=StridedView, stream=StreamState, context=DeviceContext)
+    @cython.locals(view=StridedView, stream=StreamState)
     cpdef end(self)
 
 cdef _record_after_kernels(DeviceContext context, StreamState stream, tuple views)
+
+@cython.locals(view=StridedView, context=DeviceContext)
+cdef _record_after_copies(tuple views)

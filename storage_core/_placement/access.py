@@ -70,21 +70,24 @@ class Access(GuardSet):
             return self._use(reads, None)
         turn = claim_to(tiers[away[0].allocation.context].turn)
         try:
-            while not _try_to_acquire(turn, 0):
-                self.release()
-                can_be_had = _try_to_acquire(turn, timeout)
-                if _try_to_acquire(self, 0):
-                    break
-                turn.release()  # Its holder waits for no guard, which might be held for any time.
-                self.acquire(timeout)
-                if not can_be_had:
-                    break
+            self._wait_for_turn(turn, timeout)
             is_filled = self._use(reads, fill)
             turn.release()
         except BaseException:
             turn.release()
             raise
         return is_filled
+
+    def _wait_for_turn(self, turn: GuardSet, timeout: float | None) -> None:
+        while not _try_to_acquire(turn, 0):
+            self.release()
+            can_be_had = _try_to_acquire(turn, timeout)
+            if _try_to_acquire(self, 0):
+                return
+            turn.release()  # Its holder waits for no guard, which might be held for any time.
+            self.acquire(timeout)
+            if not can_be_had:
+                return
 
     def _use(self, reads: tuple[StridedView, ...], fill: Fill | None) -> bool:
         is_filled = False
@@ -118,10 +121,7 @@ class Access(GuardSet):
                 self.stream = None
                 _record_after_kernels(self.views[0].allocation.context, stream, self.views)
             elif self.is_held:
-                for view in self.views:
-                    context = view.allocation.context
-                    if context.has_many_streams and not context.inherited:
-                        _record_open_event(context.current_stream())
+                _record_after_copies(self.views)
         finally:
             self.release()
 
@@ -157,6 +157,13 @@ def _record_after_kernels(
         for view in views:
             hold_back_native_scopes(stream, view)
         _record_open_event(stream)
+
+
+def _record_after_copies(views: tuple[StridedView, ...]) -> None:
+    for view in views:
+        context = view.allocation.context
+        if context.has_many_streams and not context.inherited:
+            _record_open_event(context.current_stream())
 
 
 def _record_open_event(stream: StreamState | None) -> None:

@@ -59,19 +59,22 @@ class EvictionQueue:
 
     def pop(self) -> Allocation | None:
         with lock:
-            candidates = []
-            for heap, sign in ((self._earliest, 1), (self._latest, -1)):
-                while heap and (allocation := _holder(entry := heap[0])) is None:
-                    heappop(heap)
-                if heap and allocation is not None:
-                    due, ticket, _ = entry
-                    candidates.append((abs(sign * due - self.clock), -ticket, sign, allocation))
+            candidates = self._front(self._earliest, 1) + self._front(self._latest, -1)
             if not candidates:
                 return None
             chosen = max(candidates)[-1]
             assert chosen.residency is not None
             chosen.residency.ticket = 0
             return chosen
+
+    def _front(self, heap: list[_Entry], sign: int) -> list[tuple[int, int, int, Allocation]]:
+        """List the first allocation of a heap, if it has one, after what it is ranked by."""
+        while heap:
+            due, ticket, _ = entry = heap[0]
+            if (allocation := _holder(entry)) is not None:
+                return [(abs(sign * due - self.clock), -ticket, sign, allocation)]
+            heappop(heap)
+        return []
 
 
 def _holder(entry: _Entry) -> Allocation | None:

@@ -115,35 +115,49 @@ def evict(tier: Tier, nbytes: int, only_clean: bool = False) -> bool:
 
     `only_clean` gives up at the first that would have to be copied.
     """
-    queue, back_up, passed_over = tier.queue, tier.back_up, []
-    freed, refusal = 0, None
+    queue = tier.queue
+    popped: list[Allocation] = []
+    refusals: list[OutOfMemoryError] = []
     try:
-        while back_up is not None and freed < nbytes and (allocation := queue.pop()) is not None:
-            passed_over.append(allocation)
-            residency, guards = track(allocation), guard_on_no_bytes(allocation)
-            if only_clean and residency.backing is None:
-                break
-            # Once the tier below is full, only what needs no copy can leave.
-            if refusal is not None and residency.backing is None:
-                continue
-            try:
-                if not holding(guards, move_out, [allocation], guards, back_up):
-                    freed += residency.counted
-                    queue.clock += 1
-                    queue.usual_bytes = max(residency.counted, queue.usual_bytes * 7 // 8)
-            except OutOfMemoryError as error:
-                refusal = error
-        if refusal is not None and not freed:
-            raise refusal
+        freed = _evict_in_order(tier, nbytes, only_clean, popped, refusals)
+        if refusals and not freed:
+            raise refusals[-1]
+        return freed > 0
     finally:
-        is_refused, refusal = refusal is not None, None
-        for allocation in passed_over:
+        is_refused = bool(refusals)
+        refusals.clear()  # Their tracebacks hold this frame.
+        for allocation in popped:
             if allocation.block.size:
                 residency = track(allocation)
                 # What cannot leave would otherwise be looked at first every time.
                 is_stuck = is_refused or obstacle_to(allocation)
                 queue.push(allocation, residency, queue.clock if is_stuck else residency.due)
-    return freed > 0
+
+
+def _evict_in_order(
+    tier: Tier,
+    nbytes: int,
+    only_clean: bool,
+    popped: list[Allocation],
+    refusals: list[OutOfMemoryError],
+) -> int:
+    queue, back_up, freed = tier.queue, tier.back_up, 0
+    while back_up is not None and freed < nbytes and (allocation := queue.pop()) is not None:
+        popped.append(allocation)
+        residency, guards = track(allocation), guard_on_no_bytes(allocation)
+        if only_clean and residency.backing is None:
+            break
+        # Once the tier below is full, only what needs no copy can leave.
+        if refusals and residency.backing is None:
+            continue
+        try:
+            if not holding(guards, move_out, [allocation], guards, back_up):
+                freed += residency.counted
+                queue.clock += 1
+                queue.usual_bytes = max(residency.counted, queue.usual_bytes * 7 // 8)
+        except OutOfMemoryError as error:
+            refusals.append(error)
+    return freed
 
 
 def drop_spares(tier: Tier, nbytes: int) -> int:

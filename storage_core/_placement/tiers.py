@@ -27,10 +27,13 @@ class Tally:
 
     def total(self) -> int:
         with lock:
-            while self.changes:
-                self._total += self.changes[0]
-                del self.changes[0]
-            return self._total
+            return self._add_up()
+
+    def _add_up(self) -> int:
+        while self.changes:
+            self._total += self.changes[0]
+            del self.changes[0]
+        return self._total
 
 
 class Share:
