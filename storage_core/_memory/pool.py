@@ -135,6 +135,7 @@ class Pool:
                 self.allocated += size
                 reserved = size
             block = self._create(size)
+            block.belong_to(self)
         except BaseException:
             with self.lock:
                 self.allocated -= reserved
@@ -328,6 +329,7 @@ class Pool:
             if not block.is_idle():
                 busy.add(block)
             elif _remove(self._buckets[block.size], block):
+                block.belong_to(None)
                 block.age = 0
                 self.cached -= block.size
                 taken += block.size

@@ -197,3 +197,24 @@ def test_an_interrupt_in_the_pool_never_makes_a_later_allocation_hang(install_ba
         refusal = start(lambda device=device: sc.empty(2048, device=device))
         assert isinstance(refusal.exception(PATIENCE_SECONDS), sc.OutOfMemoryError)
     assert nth > 10
+
+
+@pytest.mark.pure_python
+@pytest.mark.parametrize("cached", [0, 1, 3])
+def test_an_interrupt_at_any_moment_leaves_no_block_allocated(install_backend, monkeypatch, cached):
+    def allocate_and_drop():
+        for _ in range(2):
+            sc.empty(256, device=device)
+
+    # pytest would keep an interrupt that lands in a finalizer, and so the frames with the block.
+    monkeypatch.setattr(sys, "unraisablehook", lambda failure: None)
+    device = Spy(install_backend).first
+    for nth in range(1, 1000):
+        sc.empty_cache(device)
+        storages = [sc.empty(256, device=device) for _ in range(cached)]
+        storages.clear()
+        if (place := interrupt_at(nth, allocate_and_drop)) is None:
+            break
+        assert sc.memory_stats(device).allocated_bytes == 0, place
+    assert nth > 30
+    assert place is None

@@ -15,6 +15,7 @@ from random import Random
 import numpy as np
 
 import storage_core as sc
+from storage_core._memory.garbage import collect_garbage
 from tests.ipc.forking import assert_refused, in_child
 from tests.reliability.world import OPERATIONS, World
 
@@ -129,3 +130,7 @@ def run(operations, seed=0):
     assert all((storage.to_numpy() == n).all() for n, storage in enumerate(ballast))
     assert min(interrupts, Garbage.finalized) > operations // 50
     assert all(sc.memory_stats(device).disk_bytes for device in DEVICES)
+    ballast.clear()
+    collect_garbage()
+    left = {device: sc.memory_stats(device).allocated_bytes for device in DEVICES}
+    assert not any(left.values()), left
