@@ -4,7 +4,7 @@ cimport cython
 
 cpdef tuple as_axes(values, what)
 cpdef tuple as_variadic_axes(tuple values, what)
-cpdef tuple clamp(key, length)
+cpdef tuple clamp(slice key, length)
 
 @cython.locals(items=tuple, lengths=tuple, steps=tuple, axis=Py_ssize_t)
 cpdef tuple select(tuple shape, tuple strides, key)

@@ -37,6 +37,8 @@ def as_variadic_axes(values: tuple[int | Iterable[int], ...], what: str) -> Axes
 
 def clamp(key: slice, length: int) -> tuple[int, int, int]:
     """Return the first index that a slice selects, how many it selects, and its step."""
+    if key.start is None and key.stop is None and key.step is None:
+        return 0, length, 1
     try:
         start, stop, step = key.indices(length)
     except (TypeError, ValueError):

@@ -12,6 +12,7 @@ cdef class DeviceContext:
     cdef public bint is_host, is_meta, inherited, has_many_streams
 
     cdef _call(self, function, tuple arguments)
+    cpdef apply(self, function, tuple arguments)
     cpdef call_with_user_input(self, function, tuple arguments)
     cpdef require_usable(self)
 

@@ -124,9 +124,13 @@ class DeviceContext:
             return function(*arguments)
         except Exception as error:
             self.recover(function, error)
-        return self.call_once(function, *arguments)
+        return self.apply(function, arguments)
 
     def call_once(self, function: Callable[..., T], *arguments: object) -> T:
+        return self.apply(function, arguments)
+
+    def apply(self, function: Callable[..., T], arguments: tuple[object, ...]) -> T:
+        """Do as `call_once`. Compiled code can call a method directly only if it takes a tuple."""
         self.require_usable()
         try:
             return function(*arguments)

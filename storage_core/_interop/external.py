@@ -1,4 +1,4 @@
-"""Checks and wraps memory that we did not allocate. Nothing else may make a view of such memory.
+"""Checks and wraps memory that users hand us. Nothing else may make a view of such memory.
 
 Byte order, alignment, extent and writability are checked here, in Python integers.
 """

@@ -20,7 +20,7 @@ cdef class _Token:
 cdef class _Finalizer:
     cdef public Block block
     cdef public Residency residency
-    cdef public list returned
+    cdef public object give_back
 
 @cython.final
 cdef class Allocation:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import sys
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, Protocol
 
 import numpy as np
@@ -102,16 +102,16 @@ class _Token:
 class _Finalizer:
     """Returns a block to its pool when dropped. The collector must not see it."""
 
-    __slots__ = ("block", "residency", "returned")
+    __slots__ = ("block", "give_back", "residency")
 
     block: Block | None
     residency: Residency | None  # So that the collector does not see the backing either.
-    returned: list[Block]
+    give_back: Callable[[Block], None]
 
     def __del__(self) -> None:
         try:
             if self.block is not None:
-                self.returned.append(self.block)
+                self.give_back(self.block)
         except AttributeError:  # Ctrl-C came before it was filled in.
             pass
 
@@ -160,7 +160,7 @@ class Allocation:
                 residency.backing = residency.away = None
             if finalizer is not None and finalizer.block is not None:
                 block, self.block, finalizer.block = finalizer.block, nothing, None
-                finalizer.returned.append(block)
+                finalizer.give_back(block)
 
     def spills(self) -> int:
         """Count how often it has been spilled, each of which changed its address."""
@@ -194,7 +194,7 @@ class Allocation:
         assert context.host_memory is not None
         if not self.block.size:
             return memoryview(bytearray())
-        return context.call_once(context.host_memory.view, self.block.handle)
+        return context.apply(context.host_memory.view, (self.block.handle,))
 
     def address(self) -> int:
         """Return where the host finds the first byte."""
@@ -244,7 +244,7 @@ def without_memory(context: DeviceContext) -> Allocation:
 def from_pool(context: DeviceContext, pool: Pool, block: Block | None) -> Allocation:
     """Make the owner of a block that has been taken from `pool`, or that will be."""
     finalizer = _Finalizer()
-    finalizer.returned = pool.returned
+    finalizer.give_back = pool.give_back
     finalizer.block = block
     if block is None:
         block = empty_block()

@@ -150,7 +150,7 @@ def _return_if_lost(block: Block) -> None:
     reference = getattr(block, "pool", None)
     pool = reference and reference()
     if pool is not None and not block.age:
-        pool.returned.append(copy(block))  # The block itself would not be finalized a second time.
+        pool.give_back(copy(block))  # The block itself would not be finalized a second time.
 
 
 if not cython.compiled:  # Compiled code does not stop for Ctrl-C.

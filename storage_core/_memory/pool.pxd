@@ -8,7 +8,8 @@ from storage_core._device.context cimport DeviceContext
 @cython.final
 cdef class Pool:
     cdef dict __dict__
-    cdef public list returned
+    cdef public object returned, give_back
+    cdef object _next_returned
     cdef public Lock lock
     cdef public Py_ssize_t allocated, cached, slack, peak, hits, misses, clock
     cdef Py_ssize_t _pinned_floor, _floor, _total, _most_cached
@@ -30,7 +31,7 @@ cdef class Pool:
     @cython.locals(mask=Py_ssize_t, padding=Py_ssize_t, largest=Py_ssize_t)
     cpdef Py_ssize_t size_class(self, Py_ssize_t nbytes) except -1
 
-    @cython.locals(block=Block, size=Py_ssize_t, returned=list)
+    @cython.locals(block=Block, size=Py_ssize_t)
     cdef Block _cache_returned(self, Py_ssize_t wanted=*)
 
     cdef Block _search(self, Py_ssize_t size, Py_ssize_t largest)

@@ -59,7 +59,9 @@ class Pool:
 
         `users` lists the devices that can reach the memory, if others than `context` can.
         """
-        self.returned: list[Block] = []
+        self.returned: deque[Block] = deque()
+        # Bound once, since compiled code is slow to look a method up.
+        self.give_back, self._next_returned = self.returned.append, self.returned.popleft
         self.lock = lock
         self.allocated = self.cached = self.slack = self.peak = self.hits = self.misses = 0
         self.name = name
@@ -113,7 +115,7 @@ class Pool:
                 self.free_idle(self._excess(), _MOST_POLLS)
             except BaseException:
                 if block is not None:
-                    self.returned.append(block)
+                    self.give_back(block)
                 raise
         return block
 
@@ -216,9 +218,8 @@ class Pool:
         That takes an idle block of this size, which still counts as cached.
         """
         returned = self.returned
-        returned.reverse()  # Oldest last. A block that is dropped meanwhile only ages too soon.
         while returned:
-            block = returned.pop()
+            block = self._next_returned()
             if block.exported:
                 room = min(self._exported.add(block), self._most_cached)
                 self._floor = max(self._floor, room)

@@ -15,8 +15,10 @@ cdef Py_ssize_t _UNLIMITED
 @cython.locals(allocation=Allocation, tier=Tier)
 cpdef Allocation allocate(DeviceContext context, nbytes, DeviceContext pinned_for=*)
 
-@cython.locals(allocation=Allocation, tier=Tier, pinned_pool=Pool)
 cpdef Allocation allocate_scratch(DeviceContext context, nbytes, DeviceContext pinned_for=*)
+
+@cython.locals(allocation=Allocation, pinned_pool=Pool)
+cdef Allocation _allocate(DeviceContext context, Tier tier, nbytes, DeviceContext pinned_for)
 
 @cython.locals(size=Py_ssize_t, block=Block)
 cpdef Allocation from_tier(DeviceContext context, Tier tier, Pool pool, nbytes)

@@ -23,8 +23,8 @@ def allocate(
     context: DeviceContext, nbytes: int, pinned_for: DeviceContext | None = None
 ) -> Allocation:
     """Allocate memory for a user, which a limit may spill while no guard is on it."""
-    allocation = allocate_scratch(context, nbytes, pinned_for)
     tier = _tiers[context]
+    allocation = _allocate(context, tier, nbytes, pinned_for)
     if tier.back_up is not None and nbytes:
         spilling.track(allocation).is_blank = True
         spilling.make_spillable(allocation)
@@ -40,7 +40,12 @@ def allocate_scratch(
 
     With `pinned_for` it is on the host, and page-locked if that device can do so.
     """
-    tier = _tiers[context]
+    return _allocate(context, _tiers[context], nbytes, pinned_for)
+
+
+def _allocate(
+    context: DeviceContext, tier: Tier, nbytes: int, pinned_for: DeviceContext | None
+) -> Allocation:
     pinned_pool = None if pinned_for is None else _tiers[pinned_for].pinned_pool
     if not nbytes:
         allocation = without_memory(context)

@@ -106,7 +106,7 @@ def give_up_block(
         block, allocation.block, finalizer.block = finalizer.block, nothing, None
         residency.spills += 1
         if block is not None:
-            finalizer.returned.append(block)
+            finalizer.give_back(block)
     return True
 
 
