@@ -7,8 +7,15 @@ from storage_core._memory.view cimport StridedView
 from storage_core._device.streams cimport StreamState
 
 cdef Lock lock
-cdef object _local
+cdef object _local, _last_number
+cdef long long _last_state
 
+cdef extern from "Python.h":
+    ctypedef struct PyThreadState
+    PyThreadState *PyThreadState_Get()
+    long long PyThreadState_GetID(PyThreadState *state)  # Never 0, and never used again.
+
+@cython.locals(state=cython.longlong)
 cdef _this_thread()
 
 cdef class GuardSet:

@@ -35,14 +35,20 @@ _numbers = itertools.count()
 # In a forked child, the threads that were numbered before the fork are gone, except one.
 _first_new_thread = _forking_thread = 0
 _local = threading.local()
+_last_state = _last_number = 0  # Compiled code keeps the last answer, since `_local` is slow.
 
 
 def _this_thread() -> int:
     """Number the threads. The system's own identifiers pass from ended threads to new ones."""
+    global _last_state, _last_number
+    state = PyThreadState_GetID(PyThreadState_Get()) if cython.compiled else 0  # type: ignore[name-defined]  # noqa: F821
+    if state and state == _last_state:
+        return _last_number
     try:
         number: int = _local.number
     except AttributeError:
         number = vars(_local).setdefault("number", next(_numbers))
+    _last_state, _last_number = state, number
     return number
 
 
