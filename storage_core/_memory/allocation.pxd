@@ -38,7 +38,6 @@ cdef class Allocation:
     cpdef address(self)
 
 cpdef Block empty_block()
-cpdef hide_from_collector(value)
 
 @cython.locals(allocation=Allocation, block=Block)
 cpdef Allocation adopt(DeviceContext context, buffer, nbytes, owner)

@@ -19,25 +19,11 @@ from storage_core._base.locks import lock
 from storage_core._device.context import DeviceContext
 from storage_core._device.meta import MetaHandle
 from storage_core._memory.block import Block
+from storage_core._memory.garbage import hide_from_collector
 from storage_core._memory.pool import Pool
 
 # Zero-length work never reaches a backend, so this one handle serves every device.
 _NO_MEMORY = MetaHandle(0)
-_new_holder = np.empty((), object).copy
-
-
-def hide_from_collector(value: object) -> NDArray:
-    """Return a holder that keeps `value` from being finalized until the holder itself is freed.
-
-    The collector runs the finalizers of a dead cycle in any order, so one could give memory back
-    while another still reads it. It cannot see inside a NumPy array, so `value` is not part of
-    the cycle, and outlives all of those finalizers. A cycle through the holder is never collected.
-
-    The compiled core needs no holder: the collector cannot see inside its `no_gc` classes either.
-    """
-    holder = _new_holder()
-    holder[()] = value
-    return holder
 
 
 def empty_block() -> Block:

@@ -7,7 +7,6 @@ ordered after it.
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right, insort
-from copy import copy
 from typing import Any, TypeAlias
 from weakref import ref
 
@@ -61,6 +60,7 @@ class Block:
         requested: How many of them its present owner asked for.
         slack: How many it has beyond the size class of that request.
         owner: What the pool frees in the end or, for external memory, what keeps it alive.
+            It is None once freed.
         external: Whether someone else allocated it. If so, it is never pooled or freed.
         address: The host address, once known.
         pinned_for: The device that page-locked this host memory.
@@ -72,28 +72,9 @@ class Block:
         prune_at: How long `pending` may grow before its finished accesses are looked for.
         needs_index: Whether an export should note its address, for an import to find it by.
         age: Orders the blocks in a cache by when they were dropped. It is 0 for any other.
-        pool: Where nothing is compiled, a weak reference to the pool that counts it.
     """
 
-    __slots__ = (
-        "address",
-        "age",
-        "arrays",
-        "exported",
-        "external",
-        "handle",
-        "lease",
-        "needs_index",
-        "owner",
-        "pending",
-        "pinned_for",
-        "pool",
-        "prune_at",
-        "requested",
-        "size",
-        "slack",
-        "stream",
-    )
+    __slots__ = ("__dict__", "net")  # See `lost_blocks`.
 
     def __init__(self, handle: StorageHandle, size: int, owner: Any, external: bool) -> None:
         self.handle = handle
@@ -139,19 +120,3 @@ class Block:
         """Mark this as host memory that `context` has page-locked."""
         self.pinned_for = context
         self.arrays = Ranges()
-
-    def belong_to(self, pool: object) -> None:
-        if not cython.compiled:
-            self.pool = None if pool is None else ref(pool)
-
-
-def _return_if_lost(block: Block) -> None:
-    """Give back a live block that Ctrl-C made a frame drop on its way to or from an allocation."""
-    reference = getattr(block, "pool", None)
-    pool = reference and reference()
-    if pool is not None and not block.age:
-        pool.give_back(copy(block))  # The block itself would not be finalized a second time.
-
-
-if not cython.compiled:  # Compiled code does not stop for Ctrl-C.
-    Block.__del__ = _return_if_lost  # type: ignore[attr-defined]

@@ -13,12 +13,14 @@ from contextlib import ExitStack
 from itertools import islice
 from operator import attrgetter
 
+from storage_core._base import cython
 from storage_core._base.locks import lock
 from storage_core._base.sizes import MIB, format_bytes
 from storage_core._device.context import DeviceContext
 from storage_core._device.streams import StreamState
 from storage_core._memory.block import Block
 from storage_core._memory.exported import ExportedBlocks
+from storage_core._memory.lost_blocks import return_if_lost
 from storage_core.backend import DeviceInfo
 from storage_core.errors import OutOfMemoryError
 
@@ -137,7 +139,8 @@ class Pool:
                 self.allocated += size
                 reserved = size
             block = self._create(size)
-            block.belong_to(self)
+            if not cython.compiled:
+                return_if_lost(block, self)
         except BaseException:
             with self.lock:
                 self.allocated -= reserved
@@ -330,11 +333,10 @@ class Pool:
             if not block.is_idle():
                 busy.add(block)
             elif _remove(self._buckets[block.size], block):
-                block.belong_to(None)
-                block.age = 0
+                owner, block.owner, block.age = block.owner, None, 0
                 self.cached -= block.size
                 taken += block.size
-                frees.callback(self._context.call_once, block.owner.free)
+                frees.callback(self._context.call_once, owner.free)
         return taken if candidates else None
 
 
