@@ -55,6 +55,9 @@ def newest_python(session: nox.Session, build: str) -> None:
     # Another library's extension could otherwise bring the GIL back, and hide a race.
     env = {"CI": None, "PYTHON_GIL": "0" if is_free else None}
     session.run(python, *PYTEST, *(session.posargs or tests), env=env)
+    if is_free:  # And as users have it, with PyOpenCL bringing the GIL back.
+        as_usual = ["-Wignore:The global interpreter lock:RuntimeWarning", "tests/reliability"]
+        session.run(python, *PYTEST, *as_usual, env={"CI": None})
 
 
 @nox.session

@@ -7,6 +7,7 @@ import contextlib
 import dis
 import faulthandler
 import gc
+import os
 import signal
 import sys
 import threading
@@ -22,9 +23,10 @@ from tests.reliability.world import OPERATIONS, World
 KIB = 1024
 BALLAST = 48 * KIB
 # The CUDA simulator is Python code, which an interrupt or a finalizer would leave in pieces.
-DEVICES = ("cpu", "opencl:0", "opencl:1")
+# PyOpenCL itself aborts if threads use it with the GIL forced off.
+DEVICES = ("cpu",) if os.environ.get("PYTHON_GIL") == "0" else ("cpu", "opencl:0", "opencl:1")
 
-problems = []
+problems, interrupts = [], []
 
 
 class Garbage:
@@ -57,7 +59,7 @@ def model(seed, operations, ballast):
     keep_numpys_error_state()
     try:
         random, world = Random(seed), World(DEVICES)
-        for _ in range(operations):
+        while world.performed < operations or len(interrupts) < operations // 20:
             world.perform(random.choice(OPERATIONS), random)
             if random.random() < 0.2:
                 Garbage(random.choice(DEVICES), random.randrange(256))
@@ -114,21 +116,21 @@ def run(operations, seed=0):
     ]
     for thread in threads:
         thread.start()
-    random, interrupts = Random(seed), 0
+    random = Random(seed)
     while any(thread.is_alive() for thread in threads) and not problems:
         try:
             signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 5e-3))
             churn(random, ballast)
             signal.setitimer(signal.ITIMER_REAL, 0)
         except KeyboardInterrupt:
-            interrupts += 1
-            if interrupts % 100 == 1:
+            interrupts.append(None)
+            if len(interrupts) % 100 == 1:
                 fork_and_read(ballast)
     gc.collect()
     if problems:
         raise problems[0]
     assert all((storage.to_numpy() == n).all() for n, storage in enumerate(ballast))
-    assert min(interrupts, Garbage.finalized) > operations // 50
+    assert Garbage.finalized > operations // 50
     assert all(sc.memory_stats(device).disk_bytes for device in DEVICES)
     ballast.clear()
     collect_garbage()
