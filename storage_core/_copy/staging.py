@@ -19,6 +19,7 @@ from storage_core._device.streams import StreamEvent
 from storage_core._memory.allocation import Allocation
 from storage_core._memory.guards import GuardSet, claim_to, holding, new_turn
 from storage_core._memory.view import BYTE, StridedView, flat_view
+from storage_core._placement import spilling
 from storage_core._placement.allocating import allocate_scratch
 from storage_core._placement.devices import STAGING_BYTES, host_context
 from storage_core._placement.tiers import tiers
@@ -138,9 +139,11 @@ def scratch(context: DeviceContext, nbytes: int) -> Scratch:
 def spare_scratch(context: DeviceContext, nbytes: int) -> Scratch | None:
     """Like `scratch`, for a caller that has a slower way: None if the device has no room."""
     tier = tiers[context]
-    if tier.back_up is None and tier.limit - tier.in_use() < nbytes:
-        return None
     try:
+        # The slower way is far faster than waiting for other threads, or collecting garbage.
+        while (lacking := tier.in_use() + tier.pool.size_for(nbytes) - tier.limit) > 0:
+            if not spilling.evict(tier, lacking):
+                return None
         return scratch(context, nbytes)
     except OutOfMemoryError:
         return None

@@ -1,6 +1,7 @@
 """`slices` reads part of a tensor, and `into` puts it in memory that the caller has."""
 
 import contextlib
+import gc
 import itertools
 import random
 import threading
@@ -281,6 +282,18 @@ def test_a_checkpoint_larger_than_a_spilling_limit_loads(device, path, dtype, co
     assert all(np.array_equal(tensors[name].to_numpy(), arrays[name]) for name in arrays)
     sc.load(path, into={"0": tensors["1"], "1": tensors["0"]})
     assert tensors["0"].to_numpy()[0] == 1
+
+
+def test_a_load_with_no_room_to_convert_on_the_card_does_not_wait_for_any(
+    simulator, path, monkeypatch
+):
+    sc.save(path, {"w": np.arange(1000, dtype=np.float32)})
+    sc.set_limit("cuda:0", sc.memory_stats("cuda:0").allocated_bytes + 12_000, spill=True)
+    try:
+        monkeypatch.setattr(gc, "collect", lambda: pytest.fail("it tried every way to make room"))
+        assert sc.load(path, "cuda:0", "float64")["w"].to_numpy()[-1] == 999
+    finally:
+        sc.set_limit("cuda:0", None)
 
 
 def test_into_comes_after_work_that_is_queued_on_its_target(simulator, small):
