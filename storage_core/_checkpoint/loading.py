@@ -20,7 +20,7 @@ from storage_core._base.sizes import format_bytes
 from storage_core._checkpoint import decoding, scales, selecting, targets
 from storage_core._checkpoint.formats import pieces
 from storage_core._checkpoint.formats.entries import Entry, is_packed
-from storage_core._checkpoint.jobs import batches
+from storage_core._checkpoint.jobs import Job, batches
 from storage_core._checkpoint.lazy import Stored
 from storage_core._checkpoint.quantized import Quantized
 from storage_core._checkpoint.reading import read_all
@@ -108,9 +108,8 @@ class Load:
                     read_all(jobs, self._report, is_new=True)
             if given:
                 torch_tensors.mark_written(self._into[name] for name in given)
-                jobs = [(entries[name], view) for name, view in given.items() if name in entries]
                 with direct.chosen(self._direct, self._total, fresh, given):
-                    read_all(jobs, self._report)
+                    read_all(_jobs_for(given, entries), self._report)
             if self._done < self._total:  # What is mapped, or is on meta.
                 self._report(self._total - self._done)
             shards.require_unchanged(quantized.stored_names(entries))
@@ -259,3 +258,7 @@ class Load:
         self._done += nbytes
         if self._progress is not None:
             self._progress(self._done, self._total)
+
+
+def _jobs_for(given: dict[str, StridedView], entries: dict[str, Entry]) -> list[Job]:
+    return [(entries[name], view) for name, view in given.items() if name in entries]

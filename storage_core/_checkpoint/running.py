@@ -40,8 +40,9 @@ class _Turn:
     def join_queue(self) -> list[_Turn]:
         """Return the saves to the same place that come first."""
         with lock:
-            earlier = [turn for turn in _turns if turn.place == self.place]
+            queued = _turns.copy()
             _turns.append(self)
+        earlier = [turn for turn in queued if turn.place == self.place]
         if any(turn.thread is threading.current_thread() for turn in earlier):
             raise InvalidArgumentError("A save cannot begin inside another to the same path.")
         return earlier
@@ -159,8 +160,7 @@ def _start(
 
 
 def _in_background() -> list[_Turn]:
-    with lock:
-        turns = [turn for turn in _turns if turn.is_in_background]
+    turns = [turn for turn in _turns.copy() if turn.is_in_background]
     return [] if any(turn.thread is threading.current_thread() for turn in turns) else turns
 
 

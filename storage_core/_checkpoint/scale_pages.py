@@ -72,10 +72,13 @@ class _Cache:
                 self._nbytes += 0 if page in self._pages else len(data)
                 page.data, self._pages[page] = data, None
                 self._pages.move_to_end(page)
-                while self._nbytes > _MOST_BYTES:
-                    oldest = self._pages.popitem(last=False)[0]
-                    oldest.data, self._nbytes = None, self._nbytes - (oldest.end - oldest.start)
+                self._trim()
         return data
+
+    def _trim(self) -> None:
+        while self._nbytes > _MOST_BYTES:
+            oldest = self._pages.popitem(last=False)[0]
+            oldest.data, self._nbytes = None, self._nbytes - (oldest.end - oldest.start)
 
 
 class _Paged(Source):

@@ -30,11 +30,12 @@ def handler_at(bytecode, offset):
 
 def lines_that_escape(code, blocks):
     bytecode = dis.Bytecode(code)
+    lines = {one.offset: one.positions.lineno or 0 for one in bytecode}
     for jump in bytecode:
         if "JUMP_BACKWARD" in jump.opname and "NO_INTERRUPT" not in jump.opname:
             # Older versions handle a signal after the jump, as if just before its target.
             offset = jump.offset if sys.version_info >= (3, 13) else jump.argval - 2
-            line = jump.positions.lineno or 0
+            line = lines[jump.argval]
             if handler_at(bytecode, offset) is None and any(
                 code.co_firstlineno < block.lineno < line <= block.body[-1].end_lineno
                 for block in blocks

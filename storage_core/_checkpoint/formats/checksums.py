@@ -125,17 +125,20 @@ class Checked(Wrapper):
                 if len(self._waiting) > _MOST_WAITING:
                     del self._waiting[next(iter(self._waiting))]
                 return
-            ready = [(start, piece)]
-            while ready:
-                start, (end, crc) = ready.pop()
-                if start != whole.start:
-                    crc ^= _times(whole.prefixes[start], _shift(end - start))
-                if end == whole.end:
-                    whole.is_sound = crc == whole.crc
-                    whole.prefixes.clear()
-                    return
-                whole.prefixes[end] = crc
-                ready += [(end, later) for later in self._waiting.pop(end, ())]
+            self._extend(whole, [(start, piece)])
+
+    def _extend(self, whole: Range, ready: list[tuple[int, _Piece]]) -> None:
+        """Add pieces whose prefix is known, and then those that were waiting for them."""
+        while ready:
+            start, (end, crc) = ready.pop()
+            if start != whole.start:
+                crc ^= _times(whole.prefixes[start], _shift(end - start))
+            if end == whole.end:
+                whole.is_sound = crc == whole.crc
+                whole.prefixes.clear()
+                return
+            whole.prefixes[end] = crc
+            ready += [(end, later) for later in self._waiting.pop(end, ())]
 
 
 def _between(

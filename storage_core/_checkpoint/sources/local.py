@@ -92,10 +92,7 @@ class LocalFile(Source):
             if not stat.S_ISREG(status.st_mode):
                 raise FileFormatError("this is not a regular file. Save the data to one first.")
             self.size = status.st_size
-            # A second write within the tick of the last would leave the same stamps.
-            for stamp in (status.st_ctime, status.st_mtime):
-                if 0 <= (age := time.time() - stamp) < _TICK:
-                    time.sleep(_TICK - age)
+            _wait_out_the_tick(status)
         except BaseException:
             self.close()
             raise
@@ -194,3 +191,10 @@ def _content(status: os.stat_result) -> tuple[int, ...]:
 
 def _entry(status: os.stat_result) -> tuple[int, ...]:
     return status.st_nlink, status.st_mode, status.st_uid, status.st_gid
+
+
+def _wait_out_the_tick(status: os.stat_result) -> None:
+    """A second write within the tick of the last would leave the same stamps."""
+    for stamp in (status.st_ctime, status.st_mtime):
+        if 0 <= (age := time.time() - stamp) < _TICK:
+            time.sleep(_TICK - age)
