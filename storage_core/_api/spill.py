@@ -66,8 +66,7 @@ def prefetch(x: object) -> None:
         x: A Storage, a Tensor, or nested lists, tuples and dicts of them.
     """
     allocations = dict.fromkeys(view.allocation for view in _views_in(x, "prefetch"))
-    for allocation in allocations:
-        prefetching.prefetch(allocation)
+    prefetching.prefetch(allocations)
     for context in {allocation.context for allocation in allocations}:
         stream = context.current_stream()
         if stream is not None and stream.open_event is not None:

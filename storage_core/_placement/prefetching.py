@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import threading
 from collections import deque
+from collections.abc import Iterable
 from contextlib import suppress
 from contextvars import Context, copy_context
 from weakref import ref
@@ -25,20 +26,24 @@ _waiting: deque[tuple[ref[Allocation], Context]] = deque()
 _thread: threading.Thread | None = None
 
 
-def prefetch(allocation: Allocation) -> None:
-    """Queue the upload from the host on the current stream, or start a slower read."""
+def prefetch(allocations: Iterable[Allocation]) -> None:
+    """Start the slow reads, and queue the uploads from the host on the current stream."""
     global _thread
-    backing = backing_if_spilled(allocation)
-    if backing is None or not backing.is_slow:
-        holding(guard_on_no_bytes(allocation), use_soon, allocation)
-    elif not track(allocation).is_wanted:
-        job = ref(allocation), copy_context()  # The context has the current stream.
-        track(allocation).is_wanted = True
-        _waiting.append(job)
+    at_hand = []
+    for allocation in allocations:
+        backing = backing_if_spilled(allocation)
+        if backing is None or not backing.is_slow:
+            at_hand.append(allocation)
+        elif not track(allocation).is_wanted:
+            job = ref(allocation), copy_context()  # The context has the current stream.
+            track(allocation).is_wanted = True
+            _waiting.append(job)
     if _waiting and (_thread is None or not _thread.is_alive()):
         _thread = thread = threading.Thread(target=finish, name="storage-core-prefetch")
         with suppress(RuntimeError):  # With no more threads to be had, its use will read it.
             start_thread(thread)
+    for allocation in at_hand:
+        holding(guard_on_no_bytes(allocation), use_soon, allocation)
 
 
 def finish() -> None:
