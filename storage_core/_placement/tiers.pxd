@@ -5,6 +5,10 @@ from storage_core._memory.pool cimport Pool
 from storage_core._placement.eviction cimport EvictionQueue
 
 @cython.final
+cdef class Share:
+    cdef readonly object _changes, _nbytes
+
+@cython.final
 cdef class Tier:
     cdef dict __dict__
     cdef public Pool pool

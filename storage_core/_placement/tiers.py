@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import TypeAlias
 from weakref import WeakSet, ref
 
+from storage_core._base import cython
 from storage_core._base.locks import lock
 from storage_core._device.context import DeviceContext
 from storage_core._memory.allocation import Allocation, Backing
@@ -36,8 +37,10 @@ class Tally:
         return self._total
 
 
+@cython.no_gc
+@cython.cclass
 class Share:
-    _nbytes = 0
+    __slots__ = ("_changes", "_nbytes")
 
     def __init__(self, tally: Tally, nbytes: int) -> None:
         self._changes, self._nbytes = tally.changes, nbytes
@@ -45,7 +48,7 @@ class Share:
         tally.total()
 
     def __del__(self) -> None:
-        if self._nbytes:
+        if getattr(self, "_nbytes", 0):  # Ctrl-C may have come before it was filled in.
             self._changes.append(-self._nbytes)
 
 
