@@ -74,7 +74,7 @@ class Block:
         age: Orders the blocks in a cache by when they were dropped. It is 0 for any other.
     """
 
-    __slots__ = ("__dict__", "net")  # See `lost_blocks`.
+    __slots__ = ("__dict__", "watcher")  # See `lost_blocks`.
 
     def __init__(self, handle: StorageHandle, size: int, owner: Any, external: bool) -> None:
         self.handle = handle

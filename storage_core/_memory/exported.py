@@ -31,13 +31,13 @@ class ExportedBlocks:
         """Make a block wait for its devices, and return how large a cache lets others join it."""
         if not self._unfinished():
             self._sizes.clear()
-        block.exported = False
         for context in self._users():
             device = context.all_streams
             if device is not None:
                 event = self._events[context] = device.current_event()
                 block.pending = {**(block.pending or {}), (0, block.size, True, device): event}
                 block.stream = None
+        block.exported = False  # Only now, in case Ctrl-C sends the block round again.
         self._sizes[block.size] += 1
         return min(_PER_WAIT * block.size, _MOST_BYTES)
 

@@ -20,7 +20,7 @@ from storage_core._device.context import DeviceContext
 from storage_core._device.streams import StreamState
 from storage_core._memory.block import Block
 from storage_core._memory.exported import ExportedBlocks
-from storage_core._memory.lost_blocks import return_if_lost
+from storage_core._memory.lost_blocks import give_back_if_lost
 from storage_core.backend import DeviceInfo
 from storage_core.errors import OutOfMemoryError
 
@@ -140,7 +140,7 @@ class Pool:
                 reserved = size
             block = self._create(size)
             if not cython.compiled:
-                return_if_lost(block, self)
+                give_back_if_lost(block, self)
         except BaseException:
             with self.lock:
                 self.allocated -= reserved

@@ -85,3 +85,22 @@ def test_the_array_interface_is_read_with_the_arrays_gpu_current():
         foreign.runtime().memsetAsync(buffer.address, 7, N, producer.ptr)
     assert set(sc.asstorage(CuPy()).tolist()) == {7}
     assert foreign.runtime().getDevice() == 0
+
+
+@pytest.mark.pure_python
+def test_an_interrupt_does_not_hand_out_pinned_memory_that_another_library_still_reads(cuda):
+    def pinned(value):
+        return sc.full(256, value, "uint8", pinned_for="cuda:0")
+
+    for nth in itertools.count(1):
+        sc.synchronize()
+        sc.empty_cache()
+        stream = foreign.new_stream(0)
+        foreign.delay(stream, 0)
+        target = foreign.upload_like_torch(np.from_dlpack(pinned(1)), stream, 0)
+        place = interrupt_at(nth, partial(sc.empty, 256, "uint8", pinned_for="cuda:0"))
+        pinned(2)
+        assert foreign.read(target.address, 256, stream) == {1}, place
+        if place is None:
+            break
+    assert nth > 30
