@@ -27,23 +27,26 @@ _thread: threading.Thread | None = None
 
 
 def prefetch(allocations: Iterable[Allocation]) -> None:
-    """Start the slow reads, and queue the uploads from the host on the current stream."""
+    """Queue the uploads from the host on the current stream, and then start the slower reads."""
     global _thread
-    at_hand = []
-    for allocation in allocations:
-        backing = backing_if_spilled(allocation)
-        if backing is None or not backing.is_slow:
-            at_hand.append(allocation)
-        elif not track(allocation).is_wanted:
-            job = ref(allocation), copy_context()  # The context has the current stream.
-            track(allocation).is_wanted = True
-            _waiting.append(job)
-    if _waiting and (_thread is None or not _thread.is_alive()):
-        _thread = thread = threading.Thread(target=finish, name="storage-core-prefetch")
-        with suppress(RuntimeError):  # With no more threads to be had, its use will read it.
-            start_thread(thread)
-    for allocation in at_hand:
+    try:
+        for allocation in allocations:
+            _queue(allocation)
+    finally:
+        if _waiting and (_thread is None or not _thread.is_alive()):
+            _thread = thread = threading.Thread(target=finish, name="storage-core-prefetch")
+            with suppress(RuntimeError):  # With no more threads to be had, its use will read it.
+                start_thread(thread)
+
+
+def _queue(allocation: Allocation) -> None:
+    backing = backing_if_spilled(allocation)
+    if backing is None or not backing.is_slow:
         holding(guard_on_no_bytes(allocation), use_soon, allocation)
+    elif not track(allocation).is_wanted:
+        job = ref(allocation), copy_context()  # The context has the current stream.
+        track(allocation).is_wanted = True
+        _waiting.append(job)
 
 
 def finish() -> None:

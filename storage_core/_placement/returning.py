@@ -53,6 +53,7 @@ def use_soon(allocation: Allocation) -> None:
         if residency.away is not None:
             _bring_back(allocation, residency, None)
         if tier.back_up is not None:
+            residency.ticket = 0  # Among those that are due now, it leaves last.
             tier.queue.push(allocation, residency, tier.queue.clock)
 
 

@@ -335,3 +335,15 @@ def test_a_staged_download_shrinks_to_fit_a_small_limit(install_backend):
     resident = sc.asstorage(data, device=Spy(install_backend, *EVERYTHING, stage_from=1).first)
     limit_the_host(MIB)
     assert np.array_equal(resident.to_numpy(), data)
+
+
+def test_a_prefetch_does_not_spill_what_it_was_asked_for():
+    gc.collect()
+    sc.set_limit("cpu", sc.memory_stats("cpu").allocated_bytes + 40 * 2**16, spill=True)
+    away = [sc.full(2**16, 1, "uint8") for _ in range(10)]
+    sc.spill(away)
+    resident, others = ([sc.full(2**16, 2, "uint8") for _ in range(19)] for _ in range(2))
+    sc.prefetch(resident + away)
+    sc.synchronize("cpu")
+    assert not any(storage.is_spilled for storage in resident + away)
+    assert any(storage.is_spilled for storage in others)
