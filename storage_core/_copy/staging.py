@@ -19,9 +19,9 @@ from storage_core._device.streams import StreamEvent
 from storage_core._memory.allocation import Allocation
 from storage_core._memory.guards import GuardSet, claim_to, holding, new_turn
 from storage_core._memory.view import BYTE, StridedView, flat_view
-from storage_core._placement import spilling
 from storage_core._placement.allocating import allocate_scratch
 from storage_core._placement.devices import STAGING_BYTES, host_context
+from storage_core._placement.room import make_room_quickly
 from storage_core._placement.tiers import tiers
 from storage_core.errors import OutOfMemoryError
 
@@ -140,11 +140,8 @@ def spare_scratch(context: DeviceContext, nbytes: int) -> Scratch | None:
     """Like `scratch`, for a caller that has a slower way: None if the device has no room."""
     tier = tiers[context]
     try:
-        # The slower way is far faster than waiting for other threads, or collecting garbage.
-        while (lacking := tier.in_use() + tier.pool.size_for(nbytes) - tier.limit) > 0:
-            if not spilling.evict(tier, lacking):
-                return None
-        return scratch(context, nbytes)
+        has_room = make_room_quickly(tier, tier.pool.size_for(nbytes))
+        return scratch(context, nbytes) if has_room else None
     except OutOfMemoryError:
         return None
 

@@ -23,3 +23,6 @@ cdef class _Shortage:
 
 @cython.locals(shortage=_Shortage)
 cpdef Block take_block(Tier tier, Pool pool, nbytes, size)
+
+@cython.locals(shortage=_Shortage)
+cpdef bint make_room_quickly(Tier tier, size) except -1

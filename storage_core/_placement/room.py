@@ -51,6 +51,16 @@ def take_block(tier: Tier, pool: Pool, nbytes: int, size: int) -> Block:
         began = shortage.began if shortage.has_waited else 0.0
 
 
+def make_room_quickly(tier: Tier, size: int) -> bool:
+    """Make room under the limit without waiting for threads or the collector, and say if it did."""
+    while (shortage := _Shortage(tier, tier.pool, size, 0.0)).nbytes > 0:
+        if size > tier.limit or not (
+            shortage.drop_spare_copies() or shortage.spill_idle_allocations()
+        ):
+            return False
+    return True
+
+
 def _uses_malloc(tier: Tier) -> bool:
     return tier.context.is_host or tier.context.write_mapping is not None
 
