@@ -48,7 +48,8 @@ def _this_thread() -> int:
         number: int = _local.number
     except AttributeError:
         number = vars(_local).setdefault("number", next(_numbers))
-    _last_state, _last_number = state, number
+    if state:
+        _last_state, _last_number = state, number
     return number
 
 

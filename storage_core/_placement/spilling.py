@@ -141,6 +141,7 @@ def _evict_in_order(
     popped: list[Allocation],
     refusals: list[OutOfMemoryError],
 ) -> int:
+    """Return the bytes freed. Add to `popped` what left the queue, and to `refusals` each error."""
     queue, back_up, freed = tier.queue, tier.back_up, 0
     while back_up is not None and freed < nbytes and (allocation := queue.pop()) is not None:
         popped.append(allocation)

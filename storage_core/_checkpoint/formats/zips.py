@@ -56,7 +56,7 @@ class Archive:
             if isinstance(error.__context__, OSError):  # `zipfile` blames the file for those too.
                 raise error.__context__ from error.__context__.__cause__
             # The end is there, so this may be a newer `zipfile` that refuses a second archive.
-            other = f" Or else {SEVERAL}" if MAGIC[1] in file.tail else ""
+            other = f" If that changes nothing, {SEVERAL}" if MAGIC[1] in file.tail else ""
             raise FileFormatError(
                 f"this zip archive is truncated or damaged ({printable(error)[:200]}). "
                 f"Download or copy it again.{other}"
