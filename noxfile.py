@@ -39,7 +39,8 @@ CORE_TESTS = [
     ),
     *(f"tests/{name}" for name in ("reliability", "tracing", "compatibility")),
     *(f"tests/ipc/test_{name}.py" for name in ("fork", "pickle")),
-    *("tests/backends/cuda/test_waits.py", "tests/test_public_api.py"),
+    *(f"tests/backends/cuda/test_{name}.py" for name in ("exports", "waits")),
+    "tests/test_public_api.py",
 ]
 SHARED_ENVIRONMENT = Path(".nox/dev").resolve()
 

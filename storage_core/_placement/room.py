@@ -53,12 +53,13 @@ def take_block(tier: Tier, pool: Pool, nbytes: int, size: int) -> Block:
 
 def make_room_quickly(tier: Tier, size: int) -> bool:
     """Make room under the limit without waiting for threads or the collector, and say if it did."""
-    while (shortage := _Shortage(tier, tier.pool, size, 0.0)).nbytes > 0:
-        if size > tier.limit or not (
-            shortage.drop_spare_copies() or shortage.spill_idle_allocations()
-        ):
-            return False
-    return True
+    while size <= tier.limit:
+        shortage = _Shortage(tier, tier.pool, size, 0.0)
+        if shortage.nbytes <= 0:
+            return True
+        if not (shortage.drop_spare_copies() or shortage.spill_idle_allocations()):
+            break
+    return False
 
 
 def _uses_malloc(tier: Tier) -> bool:

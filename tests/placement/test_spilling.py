@@ -516,9 +516,9 @@ def test_a_finalizer_in_the_middle_of_a_move_can_read_what_spill_is_waiting_for(
     assert (storage.is_spilled, set(storage.tolist())) == (True, {0})
 
 
-def test_scratch_that_can_never_fit_spills_nothing(opencl):
-    sc.set_limit(opencl, sc.memory_stats(opencl).allocated_bytes + 2**20, spill=True)
-    table, others = sc.full((16, 1024), 3, "float32", opencl), sc.zeros(1024, device=opencl)
+def test_scratch_that_can_never_fit_spills_nothing(device):
+    sc.set_limit(device, sc.memory_stats(device).allocated_bytes + 2**20, spill=True)
+    table, others = sc.full((16, 1024), 3, "float32", device), sc.zeros(1024, device=device)
     rows, target = np.random.default_rng(0).integers(0, 16, 1000), sc.zeros((1000, 1024))
     target.put(np.arange(1000), table, 0, source_indices=rows)
     assert (target.numpy() == 3).all()

@@ -1,6 +1,5 @@
 """Ctrl-C while the main thread waits for a guard or a device, and at any other moment."""
 
-import contextlib
 import itertools
 import signal
 import sys
@@ -18,6 +17,7 @@ from tests.memory.holders import (
     wait_until,
     waiters,
 )
+from tests.support.interrupts import interrupt_at
 from tests.support.processes import run_python
 from tests.support.spy import EVERYTHING, Spy
 
@@ -126,34 +126,6 @@ def test_an_interrupt_as_a_thread_starts_does_not_hang_the_exit(tmp_path, call):
         time.sleep(0.2)
     """
     run_python(program, timeout=30)
-
-
-def interrupt_at(nth, job, *arguments):
-    """Interrupt a job at the `nth` place in the core where Python looks for signals.
-
-    Those are the start of a Python function and the return from a C function. Return the place, or
-    None if the job has fewer.
-    """
-    places = []
-
-    def watch(frame, event, argument):
-        # Python 3.14 itself skips `__exit__` after an interrupt here: see docs/limits.md.
-        if event == "c_return" and argument.__name__ == "__enter__":
-            return
-        if event in ("call", "c_return") and frame.f_globals["__name__"].startswith(
-            "storage_core."
-        ):
-            places.append(f"{event} in {frame.f_code.co_qualname}, line {frame.f_lineno}")
-            if len(places) == nth:
-                raise KeyboardInterrupt
-
-    with contextlib.suppress(KeyboardInterrupt):
-        sys.setprofile(watch)
-        try:
-            job(*arguments)
-        finally:
-            sys.setprofile(None)
-    return places[-1] if len(places) == nth else None
 
 
 @pytest.mark.pure_python

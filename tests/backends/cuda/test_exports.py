@@ -1,10 +1,14 @@
 """Memory that other libraries use on streams that we never see, or on another GPU."""
 
+import itertools
+from functools import partial
+
 import numpy as np
 import pytest
 
 import storage_core as sc
 from tests.backends.cuda import foreign
+from tests.support.interrupts import interrupt_at
 from tests.support.parts import need_module
 
 pytestmark = pytest.mark.usefixtures("cuda")
@@ -88,6 +92,7 @@ def test_the_array_interface_is_read_with_the_arrays_gpu_current():
 
 
 @pytest.mark.pure_python
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_an_interrupt_does_not_hand_out_pinned_memory_that_another_library_still_reads(cuda):
     def pinned(value):
         return sc.full(256, value, "uint8", pinned_for="cuda:0")
