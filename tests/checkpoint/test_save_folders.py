@@ -5,6 +5,7 @@ import json
 import os
 import threading
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 import pytest
@@ -146,13 +147,18 @@ def test_new_shards_are_as_private_as_the_checkpoint_that_they_replace(tmp_path)
     assert {file.stat().st_mode & 0o777 for file in tmp_path.glob("*.safetensors")} == {0o600}
 
 
-def test_a_mount_without_rename_or_fsync_takes_new_files_and_keeps_old_ones(tmp_path, monkeypatch):
-    def unsupported(*_, **__):
-        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+@pytest.mark.parametrize(
+    ("rename", "fsync"), [("ENOSYS", "ENOSYS"), ("EPERM", "EINVAL"), ("EXDEV", "ENOTSUP")]
+)
+def test_a_mount_without_rename_or_fsync_takes_new_files_and_keeps_old_ones(
+    tmp_path, monkeypatch, rename, fsync
+):
+    def unsupported(code, *_, **__):
+        raise OSError(code, os.strerror(code))
 
     monkeypatch.delattr(os, "O_TMPFILE", raising=False)
-    for name in ("replace", "fsync"):
-        monkeypatch.setattr(os, name, unsupported)
+    for name, code in {"replace": rename, "fsync": fsync}.items():
+        monkeypatch.setattr(os, name, partial(unsupported, getattr(errno, code)))
     for size in (SHARDED, SINGLE):
         folder = tmp_path / str(size)
         save(folder, 1, size)
