@@ -1,5 +1,6 @@
 """HTTP gives the right bytes or the true cause, whatever the server does, and keeps secrets."""
 
+import errno
 import os
 import signal
 import socket
@@ -97,6 +98,19 @@ def test_a_refused_shard_is_not_called_missing(server, tmp_path, status, error, 
     with pytest.raises(OSError, match=f"shard cannot be read.*{status}") as held:
         sc.load(f"{server.url}/{index.name}")
     assert (type(held.value), server.requests.count("/shard")) == (error, requests)
+
+
+def test_a_refused_connection_is_tried_again(server, monkeypatch):
+    connect, refusals = socket.socket.connect, [errno.ECONNREFUSED] * 2
+
+    def refuse_at_first(self, address):
+        if refusals:
+            raise OSError(refusals.pop(), "Connection refused")
+        connect(self, address)
+
+    monkeypatch.setattr(socket.socket, "connect", refuse_at_first)
+    assert loads(server.model)
+    assert not refusals
 
 
 def test_retry_after_is_obeyed_unless_it_is_too_long(server):
@@ -233,3 +247,18 @@ def test_forked_children_share_a_checkpoint_with_their_parent(server):
         assert not is_wrong(range(2, 30, 3))
         assert [os.waitpid(child, 0)[1] for child in children] == [0, 0]
     """)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child_does_not_use_its_parents_connection(server):
+    clients = set()
+    server.answer = lambda request: clients.add(request.client_address)
+    run_python(f"""
+        import storage_core as sc
+        from tests.ipc.forking import in_child
+        file = sc.Checkpoint({server.model!r})
+        file.load(names="n")
+        in_child(lambda: file.load(names="n"))
+        file.load(names="n")
+    """)
+    assert len(clients) == 2

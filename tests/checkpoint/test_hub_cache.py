@@ -74,3 +74,10 @@ def test_a_model_that_another_program_cached_loads_offline(hub):
     assert hub.load(local_files_only=True) == ["model.safetensors"]
     assert hub.load(variant="fp16", local_files_only=True) == ["model.fp16.safetensors"]
     assert not hub.requests
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_model_that_another_program_cached_loads_while_the_hub_is_busy(hub, status):
+    hub.cache("model.safetensors")
+    hub.status = status
+    assert hub.load() == ["model.safetensors"]

@@ -240,6 +240,17 @@ def test_a_tensor_that_was_saved_from_xla_loads(save, form, dtype):
     assert (f"torch.{loaded.dtype}", loaded.to_numpy().tolist()) == (str(dtype), W.T.tolist())
 
 
+def test_a_tensor_that_an_older_torch_saved_from_xla_loads():
+    rebuild = torch._utils._rebuild_device_tensor_from_numpy
+    value = {"w": Reduced(rebuild, (W.numpy(), W.dtype, "xla:0", False))}
+    data = saved(value, _use_new_zipfile_serialization=False).getvalue()
+    older = data.replace(rebuild.__name__.encode(), b"_rebuild_xla_tensor")
+    assert older != data
+    with sc.Checkpoint(io.BytesIO(older)) as file:
+        assert file.load()["w"].tolist() == W.tolist()
+        assert file._tree() == {"w": Leaf("w", is_array=False)}
+
+
 def test_an_array_from_python_2_has_its_bytes_as_text():
     array = pickle.dumps(np.array([1, 200], "u1"), 3)[2:].replace(b"C\2\1\xc8", b"U\2\1\xc8")
     assert b"U\2" in array
