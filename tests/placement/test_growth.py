@@ -45,7 +45,34 @@ def test_allocations_and_a_pass_under_a_limit_take_linear_work(install_backend):
 
         return work
 
-    assert growth(install_backend, prepare) < 13
+    assert growth(install_backend, prepare) < 11
+
+
+def test_a_load_under_a_limit_takes_linear_work(install_backend, tmp_path, monkeypatch):
+    monkeypatch.setenv("STORAGE_CORE_NUM_THREADS", "1")  # Only this thread's lines are counted.
+
+    def prepare(device, count):
+        path = tmp_path / f"{count}.safetensors"
+        sc.save(path, {f"{n}": sc.zeros(16) for n in range(count)})
+        sc.set_limit(device, count // 3 * 64, spill=True)
+        return lambda: sc.load(path, device)
+
+    assert growth(install_backend, prepare) < 11
+
+
+def test_a_launch_on_tensors_that_were_spilled_takes_linear_work(install_backend):
+    def prepare(device, count):
+        layers = [sc.zeros(16, device=device) for _ in range(count)]
+        sc.spill(layers)
+        sc.prefetch(layers)
+
+        def work():
+            with sc.native(read=layers[::2], write=layers[1::2]):
+                pass
+
+        return work
+
+    assert growth(install_backend, prepare) < 11
 
 
 def test_statistics_take_constant_work(install_backend):
