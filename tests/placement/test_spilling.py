@@ -14,14 +14,23 @@ import pytest
 
 import storage_core as sc
 from storage_core import backend
+from storage_core._base.locks import lock
 from storage_core._memory.garbage import collect_garbage
 from storage_core._placement import spilling
 from storage_core._placement.devices import host_context
 from storage_core._placement.tiers import tiers
 from storage_core.testing.samples import noise
 from storage_core.testing.threads import together
-from tests.memory.holders import held_elsewhere, require_unguarded
+from tests.memory.holders import (
+    PATIENCE_SECONDS,
+    held_elsewhere,
+    require_unguarded,
+    start,
+    wait_until,
+    waiters,
+)
 from tests.support.parts import need_device
+from tests.support.processes import run_python
 from tests.support.spy import EVERYTHING, Spy
 from tests.testing import right
 
@@ -514,6 +523,72 @@ def test_a_finalizer_in_the_middle_of_a_move_can_read_what_spill_is_waiting_for(
     spilling.evict(tier, 1)
     spiller.join()
     assert (storage.is_spilled, set(storage.tolist())) == (True, {0})
+
+
+def test_a_move_keeps_no_other_thread_waiting(install_backend):
+    device = Spy(install_backend).first
+    (storage,) = layers_on(device, 1)
+    sc.set_limit(device, 4 * KIB, spill=True)
+    tier = tiers[storage._view.allocation.context]
+    back_up, unused = tier.back_up, [storage]
+
+    def while_another_thread_writes(allocations):
+        while unused:
+            require_unguarded(unused.pop())
+        return back_up(allocations)
+
+    tier.back_up = while_another_thread_writes
+    sc.empty(4 * KIB, "uint8", device)
+    assert (unused, storage.is_spilled) == ([], True)
+
+
+def test_a_finalizer_in_the_middle_of_a_return_can_wait_for_the_thread_that_is_next(
+    install_backend, monkeypatch
+):
+    first, second, held = layers_on(Spy(install_backend).first, 3)
+    sc.spill([first, second])
+    write, others, seen = right.Handle.write, [], []
+
+    def bring_back_the_second():
+        with held.native(write=True):
+            use(second)
+
+    def with_a_finalizer(*arguments):
+        monkeypatch.setattr(right.Handle, "write", write)
+        others.append(start(bring_back_the_second))
+        wait_until(waiters)
+        with held.native(write=False, timeout=PATIENCE_SECONDS):
+            seen.extend(held.clone().tolist())
+        write(*arguments)
+
+    monkeypatch.setattr(right.Handle, "write", with_a_finalizer)
+    use(first)
+    others[0].result(PATIENCE_SECONDS)
+    assert [set(first.tolist()), set(second.tolist()), set(seen)] == [{0}, {1}, {2}]
+
+
+def test_a_finalizer_under_the_lock_does_not_wait_for_a_thread_that_needs_it():
+    storage = sc.zeros(1)
+    with held_elsewhere(storage.writing()), lock, pytest.raises(sc.BorrowError, match="finalizer"):
+        storage.reading(timeout=PATIENCE_SECONDS).__enter__()
+
+
+@pytest.mark.pure_python
+@pytest.mark.posix("fork")
+def test_a_child_is_refused_a_storage_wherever_its_spill_was_at_the_fork():
+    run_python(f"""
+        import storage_core as sc
+        from tests.ipc.forking import assert_refused, fork_at_every_line
+
+        storage = sc.full(1024, 3, device={need_device("opencl:0")!r})
+        sc.spill(storage.clone())
+
+        def work():
+            sc.spill(storage)
+            sc.spill(storage, discard=True)
+
+        assert fork_at_every_line(work, lambda: assert_refused(storage.tolist, storage.cpu)) > 100
+    """)
 
 
 def test_scratch_that_can_never_fit_spills_nothing(device):

@@ -18,6 +18,7 @@ from tests.memory.holders import (
     waiters,
 )
 from tests.support.interrupts import interrupt_at
+from tests.support.parts import need_device
 from tests.support.processes import run_python
 from tests.support.spy import EVERYTHING, Spy
 
@@ -126,6 +127,39 @@ def test_an_interrupt_as_a_thread_starts_does_not_hang_the_exit(tmp_path, call):
         time.sleep(0.2)
     """
     run_python(program, timeout=30)
+
+
+def test_an_interrupt_as_a_copy_is_handed_to_a_thread_does_not_hang_the_next():
+    need_device("opencl:1")
+    program = """
+        import contextlib, faulthandler, gc, itertools, sys, traceback
+        import storage_core as sc
+        from tests.backends.opencl.gates import Gate
+
+        def interrupt(frame, event, argument):
+            modules = [caller.f_globals["__name__"] for caller, _ in traceback.walk_stack(frame)]
+            is_place = event in ("call", "c_return") and "storage_core_opencl.relay" in modules
+            if is_place and next(places) == nth:
+                raise KeyboardInterrupt
+
+        faulthandler.dump_traceback_later(30, exit=True)
+        gc.disable()
+        source = sc.full(8, 2, device="opencl:0")
+        for nth in itertools.count():
+            places, gate = itertools.count(), Gate(sc.current_stream("opencl:0").native)
+            source.fill(nth)
+            sys.setprofile(interrupt)
+            with contextlib.suppress(KeyboardInterrupt):
+                source.to("opencl:1", non_blocking=True)
+            sys.setprofile(None)
+            copy = source.to("opencl:1", non_blocking=True)
+            gate.open()
+            assert copy.tolist() == [nth] * 8
+            if next(places) <= nth:
+                break
+        assert nth > 3
+    """
+    run_python(program)
 
 
 @pytest.mark.pure_python
