@@ -78,7 +78,8 @@ class Adoption:
         handle.kernels_may_write = is_aligned and not flags & cl.mem_flags.READ_ONLY
         return handle
 
-    def locate(self, handle: Handle) -> tuple[int, int]:
+    @staticmethod
+    def locate(handle: Handle) -> tuple[int, int]:
         buffer = handle.native
         parent = cast(cl.Buffer | None, buffer.get_info(cl.mem_info.ASSOCIATED_MEMOBJECT))
         # Sub-buffers do not nest.

@@ -15,6 +15,7 @@ class Device:
         self.compiler = Compiler(self.context)
         self.streams = Streams(self.context)
         self.shares_host_memory = shares_host_memory(native)
+        self.claims: dict[tuple[int, int], object] = {}  # Where `PeerCopy` has a mapping open.
         self._committer = None if self.shares_host_memory else cl.CommandQueue(self.context)
 
     def allocate(self, nbytes: int) -> cl.Buffer:

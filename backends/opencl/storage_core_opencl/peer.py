@@ -3,7 +3,7 @@
 from types import NotImplementedType
 from weakref import WeakKeyDictionary
 
-from storage_core_opencl.buffers import Handle
+from storage_core_opencl.buffers import Adoption, Handle
 from storage_core_opencl.device import Device
 from storage_core_opencl.errors import may_run_out_of_memory
 from storage_core_opencl.mapping import Mapping
@@ -33,6 +33,14 @@ class PeerCopy:
         # The two streams take turns: map, upload, unmap. The host waits for none of them.
         mapper = self._mapper(stream, source.device)
         mapper.wait(stream.record())
+
+        # PoCL matches an unmap to the oldest mapping at its address. With two open on different
+        # queues, it can free one that is yet to be made, and crash. If Ctrl-C or an error keeps our
+        # unmap from being queued, the claim stays, and later copies from that place are staged.
+        buffer, start = Adoption.locate(source)
+        claims, place, claim = source.device.claims, (buffer, start + source_offset), object()
+        if claims.setdefault(place, claim) is not claim:
+            return NotImplemented  # type: ignore[no-any-return]
         mapping = Mapping(mapper.native, source.native, source_offset, nbytes, write=False)
         try:
             stream.wait(mapper.record())
@@ -40,6 +48,7 @@ class PeerCopy:
         finally:
             mapper.wait(stream.record())
             mapping.unmap()
+            del claims[place]
             stream.wait(mapper.record())
         return None
 

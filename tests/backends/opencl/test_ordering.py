@@ -341,3 +341,39 @@ class TestPeerCopies:
         assert gate.is_shut
         gate.open()
         assert holds(held, OLD)
+
+
+@pytest.mark.parametrize("second", ["source", "sub_buffer"])
+def test_two_threads_may_copy_the_same_bytes_to_another_device_at_once(device, peer, second):
+    """The second copy runs while the first is held with its mapping open, which crashed PoCL."""
+    run_python(f"""
+        import numpy as np
+        import storage_core as sc
+        from storage_core.testing.threads import together
+        from storage_core_opencl import peer
+        from tests.backends.opencl.gates import Gate
+
+        values = np.arange(2**16, dtype="int32")
+        whole = sc.asstorage(np.tile(values, 2), device="opencl:0")
+        source, held, mapping = whole[values.size :], sc.stream("opencl:1"), peer.Mapping
+        with source.native(write=False) as view:
+            part = view.buffer.get_sub_region(view.byte_offset, view.nbytes)
+        sub_buffer = sc.from_native(part, values.size, "int32", "opencl:0")
+
+        def copy_on_another_stream():
+            with sc.stream("opencl:1"):
+                assert ({second}.to("opencl:1").to_numpy() == values).all()
+
+        def with_a_second_copy(*arguments, **options):
+            peer.Mapping, first = mapping, mapping(*arguments, **options)
+            together(copy_on_another_stream)
+            return first
+
+        for _ in range(20):
+            sc.synchronize()
+            gate, peer.Mapping = Gate(held.native), with_a_second_copy
+            with held:
+                target = source.to("opencl:1", non_blocking=True)
+            gate.open()
+            assert peer.Mapping is mapping and (target.to_numpy() == values).all()
+    """)

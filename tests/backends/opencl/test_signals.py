@@ -83,6 +83,7 @@ CTRL_C = """
             signal.signal(signal.SIGALRM, signal.SIG_IGN)
             signal.setitimer(signal.ITIMER_REAL, 0)
         assert x.to("opencl:1").tobytes() == values.tobytes()
+        x._view.allocation.block.handle.device.claims.clear()  # Or later copies would be staged.
         signal.signal(signal.SIGALRM, interrupt)
 """
 
