@@ -109,5 +109,9 @@ def share(
         for thread in started:
             thread.join()
     if errors:
-        raise errors[0]
+        try:
+            raise errors[0]
+        finally:
+            # Kept here, they would make a cycle with the caller's frame. A late thread still stops.
+            errors[:] = [_Stopped()]
     report_all()

@@ -144,11 +144,11 @@ class DeviceContext:
         try:
             return self._call(function, arguments)
         except BackendError as error:
-            cause = error.__cause__
-            if isinstance(cause, IndexError):
-                raise OutOfBoundsError(f"{self.device}: {cause}") from cause
-            if isinstance(cause, TypeError | ValueError):
-                raise InvalidArgumentError(f"{self.device}: {cause}") from cause
+            # A variable for the cause would make a cycle, which holds the caller's storages.
+            if isinstance(error.__cause__, IndexError):
+                raise OutOfBoundsError(f"{self.device}: {error.__cause__}") from error.__cause__
+            if isinstance(error.__cause__, TypeError | ValueError):
+                raise InvalidArgumentError(f"{self.device}: {error.__cause__}") from error.__cause__
             raise
 
     def recover(self, function: object, error: Exception) -> None:

@@ -47,6 +47,7 @@ def take_block(tier: Tier, pool: Pool, nbytes: int, size: int) -> Block:
                 raise shortage.error() from shortage.refusal and shortage.refusal.__cause__
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # They hold other allocations.
+            shortage.refusal = None  # Its traceback holds this frame, and so the caller's.
             raise
         began = shortage.began if shortage.has_waited else 0.0
 

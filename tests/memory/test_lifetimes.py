@@ -1,5 +1,6 @@
 """Who keeps an allocation alive, and what dropping the last owner does."""
 
+import gc
 import weakref
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 import storage_core as sc
 from storage_core._base.locks import lock
 from storage_core.testing.threads import together
+from tests.support.parts import need_device
 from tests.support.processes import run_python
 from tests.support.spy import EVERYTHING, Spy
 
@@ -116,3 +118,35 @@ def test_the_interpreter_exits_quietly_with_storages_and_guards_alive():
         cycle += [next(cycle[-1]), cycle]
     """)
     assert result.stderr == ""
+
+
+@pytest.mark.parametrize(
+    ("call", "error"),
+    [("allocate", sc.OutOfMemoryError), ("stream", sc.InvalidArgumentError), ("load", EOFError)],
+)
+def test_an_error_does_not_keep_its_callers_storages(install_backend, tmp_path, call, error):
+    spy, path = Spy(install_backend, *EVERYTHING), tmp_path / "model.safetensors"
+    sc.save(path, {name: sc.zeros(2**22) for name in "abc"})
+    spy.room = 2**10
+
+    def give_up(done, total):
+        if done:
+            raise EOFError
+
+    calls = {
+        "allocate": lambda: sc.empty(spy.room, device=spy.first),
+        "stream": lambda: sc.stream(need_device("opencl:0"), native="no queue"),
+        "load": lambda: sc.load(path, progress=give_up),
+    }
+
+    def caller():
+        storage = sc.zeros(4)
+        with pytest.raises(error):
+            calls[call]()
+        return weakref.ref(storage)
+
+    gc.disable()
+    try:
+        assert caller()() is None
+    finally:
+        gc.enable()
