@@ -112,6 +112,7 @@ def share(
         try:
             raise errors[0]
         finally:
-            # Kept here, they would make a cycle with the caller's frame. A late thread still stops.
+            # The errors' tracebacks hold this frame, and so the caller's. The list must not be
+            # left empty, or a thread that starts late would go on working.
             errors[:] = [_Stopped()]
     report_all()

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import storage_core as sc
-from storage_core._checkpoint import atomic
+from storage_core._checkpoint import atomic, snapshots
 from storage_core._copy import streaming
 from storage_core._memory.guards import GuardSet
 from tests.checkpoint import commits
@@ -138,9 +138,13 @@ def test_a_tensor_that_another_thread_fills_is_saved_whole(path):
     assert saved.min() == saved.max()
 
 
-def test_tensors_that_a_thread_updates_together_are_saved_at_one_step(device, path, monkeypatch):
+@pytest.mark.parametrize("background", [False, True])
+def test_tensors_that_a_thread_updates_together_are_saved_at_one_step(
+    device, path, monkeypatch, background
+):
     tensors = {f"t{n}": sc.zeros(4, "int32", device=device) for n in range(8)}
-    write = streaming.send
+    module, name = (snapshots, "copy_guarded") if background else (streaming, "send")
+    write = getattr(module, name)
 
     def step():
         with sc.native(write=list(tensors.values())):
@@ -154,8 +158,10 @@ def test_tensors_that_a_thread_updates_together_are_saved_at_one_step(device, pa
         thread.join(0.02)
 
     thread = threading.Thread(target=step)
-    monkeypatch.setattr(streaming, "send", write_and_let_the_step_try)
-    sc.save(path, tensors)
+    monkeypatch.setattr(module, name, write_and_let_the_step_try)
+    saving = sc.save(path, tensors, background=background)
+    if background:
+        saving.result()
     thread.join()
     assert [tensor.storage.tolist() for tensor in sc.load(path).values()] == [[0] * 4] * 8
     assert [tensor.tolist() for tensor in tensors.values()] == [[1] * 4] * 8

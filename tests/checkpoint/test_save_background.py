@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 import storage_core as sc
-from storage_core._checkpoint import snapshots
 from tests.checkpoint.samples import MIB, contents, leaks_nothing, noise
 from tests.support.parts import need_module
 from tests.support.processes import run_python
@@ -45,29 +44,6 @@ def test_later_writes_do_not_reach_the_file(device, path, gate):
     assert sc.memory_stats("cpu").allocated_bytes <= before
     assert contents(sc.load(path)) == contents({"T": array.T, "torch": np.ones(5, "f4")})
     assert sc.load(path, nested=True)["log"] == [{"loss": 1.0}]
-
-
-def test_tensors_that_a_thread_updates_together_are_copied_at_one_step(device, path, monkeypatch):
-    tensors = {f"t{n}": sc.zeros((4,), "int32", device) for n in range(8)}
-    copy = snapshots.copy_guarded
-
-    def step():
-        with sc.native(write=list(tensors.values())):
-            for tensor in tensors.values():
-                tensor.fill(1)
-
-    def copy_and_let_the_step_try(*arguments):
-        copy(*arguments)
-        if not thread.ident:
-            thread.start()
-        thread.join(0.02)
-
-    thread = threading.Thread(target=step)
-    monkeypatch.setattr(snapshots, "copy_guarded", copy_and_let_the_step_try)
-    sc.save(path, tensors, background=True).result()
-    thread.join()
-    assert [tensor.tolist() for tensor in sc.load(path).values()] == [[0] * 4] * 8
-    assert [tensor.tolist() for tensor in tensors.values()] == [[1] * 4] * 8
 
 
 @pytest.mark.parametrize("has_begun", [False, True])
