@@ -50,7 +50,7 @@ class Arena:
         pid: The process that may release ranges through `descriptor`.
     """
 
-    def __init__(self, key: bytes, source: int, size: int, *, keep: bool = True) -> None:
+    def __init__(self, key: bytes, source: int, size: int, *, keep: bool) -> None:
         self.key, self.size, self.used, self.pid = key, size, 0, os.getpid()
         self.claims: dict[tuple[int, int], int] = {}
         self._allocations: weakref.WeakValueDictionary[int, Allocation]
@@ -163,18 +163,22 @@ def mapped(key: bytes) -> Arena | None:
     return _mapped.get(key)
 
 
-def has_descriptors_to_spare(newest: int) -> bool:
+def _has_descriptors_to_spare() -> bool:
     """Say whether one more arena may keep its own. A fork needs another for each, for a moment."""
-    # Descriptors are handed out lowest first, so a high one means that few are left.
+    try:
+        in_use = len(os.listdir("/proc/self/fd"))
+    except OSError:  # Even that takes one.
+        return False
     limit = os.sysconf("SC_OPEN_MAX")
-    return newest + len(_mapped) < limit - min(_SPARE_DESCRIPTORS, limit // 4)
+    return in_use + len(_mapped) < limit - min(_SPARE_DESCRIPTORS, limit // 4)
 
 
-def attach(key: bytes, source: int, size: int, *, keep: bool = True) -> Arena:
+def attach(key: bytes, source: int, size: int, *, is_new: bool = False) -> Arena:
     """Map an arena, unless this process has already. `source` stays the caller's to close."""
     with _lock, typed_errors(size):
         arena = _mapped.get(key)
         if arena is None:
+            keep = is_new or _has_descriptors_to_spare()
             arena = Arena(key, source, size, keep=keep)
             _all.add(arena)
             if keep:
@@ -277,7 +281,7 @@ def _create(nbytes: int) -> Arena:
     descriptor = _nameless_file()
     try:
         os.ftruncate(descriptor, size)
-        arena = attach(os.urandom(16), descriptor, size)
+        arena = attach(os.urandom(16), descriptor, size, is_new=True)
     finally:
         os.close(descriptor)
     assert arena.descriptor is not None

@@ -84,8 +84,7 @@ class _Delivery:
         if holder is not None:
             # Otherwise any program that this process starts would keep the memory alive.
             os.set_inheritable(holder, False)
-            keep = arenas.has_descriptors_to_spare(holder)
-            self._arena = arenas.attach(key, holder, size, keep=keep)
+            self._arena = arenas.attach(key, holder, size)
 
     def claim(self, start: int, nbytes: int) -> Allocation:
         allocation = None if self._arena is None else self._arena.allocation(start, nbytes)

@@ -210,6 +210,25 @@ def test_results_of_200_short_lived_workers_fit_under_a_limit_of_128_descriptors
     """)
 
 
+def test_a_gap_among_the_low_descriptors_is_not_taken_for_plenty():
+    run("""
+        workers.share_number(0)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
+        replies, results = context.SimpleQueue(), []
+        low = [os.open(os.devnull, os.O_RDONLY) for _ in range(60)]
+        for _ in range(30):
+            worker = start(workers.reply, replies)
+            # A Pool leaves such a gap whenever it has closed the pipes of a finished worker.
+            os.close(low.pop())
+            os.close(low.pop())
+            results.append(replies.get())
+            low[:0] = [os.open(os.devnull, os.O_RDONLY) for _ in range(2)]
+            finish(worker)
+        assert [each.tolist() for each in results] == [[7] * 3] * 30
+        assert len(os.listdir("/proc/self/fd")) < 100
+    """)
+
+
 def test_a_pool_result_that_cannot_be_received_raises_on_use_and_the_pool_goes_on():
     run("""
         workers.share_number(0)
