@@ -11,6 +11,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from weakref import ref
 
 from storage_core.errors import DeviceUnavailableError
 
@@ -20,6 +21,8 @@ _IMPORT_WAIT_SECONDS = 10.0
 _resets: list[Callable[[], None]] = []
 _changed = threading.Condition()
 _importers: list[int] = []
+_parents_own: set[ref[object]] = set()  # A WeakSet's callback is Python, and could swallow Ctrl-C.
+_held_over_fork: list[object] = []
 
 
 def after_fork(reset: Callable[[], None]) -> Callable[[], None]:
@@ -31,6 +34,15 @@ def after_fork(reset: Callable[[], None]) -> Callable[[], None]:
 def keep_forever(inherited: object) -> None:
     """Never finalize an object, even at exit: it may wait for work that only the parent does."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(inherited))
+
+
+def leave_to_parent(holder: object) -> None:
+    """Keep for ever, in any forked child, an object whose end would call a driver."""
+    _parents_own.add(ref(holder, _parents_own.discard))
+
+
+def _live_holders() -> list[object]:
+    return [holder() for holder in _parents_own.copy()]
 
 
 def survives_fork(kind: str) -> bool:
@@ -60,10 +72,21 @@ def importing() -> Iterator[None]:
 def _before_fork() -> None:
     _changed.acquire()
     _changed.wait_for(lambda: set(_importers) <= {threading.get_ident()}, _IMPORT_WAIT_SECONDS)
+    # A child drops the locals of the other threads before any handler runs.
+    _held_over_fork.extend(_live_holders())
+
+
+def _in_parent() -> None:
+    try:
+        _held_over_fork.clear()
+    finally:
+        _changed.release()
 
 
 def _in_child() -> None:
     global _changed
+    keep_forever(_live_holders())
+    _held_over_fork.clear()
     _changed = threading.Condition()
     _importers[:] = [thread for thread in _importers if thread == threading.get_ident()]
     for reset in _resets:
@@ -71,6 +94,4 @@ def _in_child() -> None:
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_before_fork, after_in_parent=lambda: _changed.release(), after_in_child=_in_child
-    )
+    os.register_at_fork(before=_before_fork, after_in_parent=_in_parent, after_in_child=_in_child)

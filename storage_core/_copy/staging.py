@@ -69,7 +69,6 @@ _budgets: dict[DeviceContext, _Budget] = {}
 
 @fork.after_fork
 def _forget_the_parents_transfers() -> None:
-    fork.keep_forever(_budgets.copy())
     _budgets.clear()
 
 

@@ -11,6 +11,7 @@ cdef class StreamState:
 
 @cython.final
 cdef class StreamEvent:
+    cdef object __weakref__
     cdef public StreamState stream, awaited_by
     cdef public object handle, kept
     cdef public Py_ssize_t number

@@ -71,6 +71,7 @@ class StreamState:
         self.reached = self.failed_at = 0
         self.stalled_at = -1
         self.wrapped: object = None
+        fork.leave_to_parent(self)
 
     def current_event(self) -> StreamEvent:
         """Return the event that will follow all the work queued so far."""
@@ -90,6 +91,7 @@ class StreamState:
     def record(self) -> StreamEvent:
         """Record an event after all the work queued so far, which also flushes that work."""
         event = self.close_event()
+        fork.leave_to_parent(event)
         event.handle = self.owner.call(self.handle.record)
         return event
 
@@ -123,7 +125,16 @@ class StreamEvent:
         kept: External memory that must live until its work has finished.
     """
 
-    __slots__ = ("awaited_by", "failed", "finished", "handle", "kept", "number", "stream")
+    __slots__ = (
+        "__weakref__",
+        "awaited_by",
+        "failed",
+        "finished",
+        "handle",
+        "kept",
+        "number",
+        "stream",
+    )
 
     def __init__(self, stream: StreamState) -> None:
         self.stream = stream
@@ -145,6 +156,7 @@ class StreamEvent:
     def recorded(self) -> Any:
         """Return the backend's event, recording it now if that was put off."""
         if self.handle is None:
+            fork.leave_to_parent(self)
             self.handle = self.stream.record().handle
         return self.handle
 
@@ -152,11 +164,11 @@ class StreamEvent:
         """Answer without asking the driver."""
         if not self.finished:
             owner = self.stream.owner
-            if owner.inherited:
-                # The work goes on in the parent alone, and dropping its event calls the driver.
-                fork.keep_forever(self.handle)
-                self._finish()
-            elif self.number <= self.stream.reached or self.number <= owner.all_streams.reached:
+            if (
+                owner.inherited  # The work goes on in the parent alone.
+                or self.number <= self.stream.reached
+                or self.number <= owner.all_streams.reached
+            ):
                 self._finish()
         return self.finished
 

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from storage_core._base import cython
+from storage_core._base import cython, fork
 from storage_core._base.dtypes import NDArray
 from storage_core._base.locks import lock
 from storage_core._device.context import DeviceContext
@@ -220,6 +220,8 @@ def adopt(context: DeviceContext, buffer: object, nbytes: int, owner: object) ->
     allocation = _allocation_of(context, block)
     # Adopted without an owner, device memory could not keep itself alive for a later import.
     block.needs_index = owner is not None or context.is_host
+    if not context.is_host:
+        fork.leave_to_parent(allocation)
     return allocation
 
 

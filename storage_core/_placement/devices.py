@@ -125,6 +125,7 @@ def _new_pinned_block(context: DeviceContext, size: int) -> Block:
 @fork.after_fork
 def _leave_devices_to_the_parent() -> None:
     _by_spelling.clear()
+    fork.keep_forever(tiers.copy())  # Their pools hold the drivers' buffers.
     for context in open_contexts():
         with suppress(StorageError):
             tiers[context].pool.restart()

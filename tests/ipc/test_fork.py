@@ -265,28 +265,45 @@ def test_the_child_never_finalizes_a_drivers_objects(run_with_fake):
     run_with_fake("""
         from tests.testing import right
 
-        parent = os.getpid()
-
-        class Watched:
-            def __del__(self):
-                if os.getpid() != parent:
-                    os._exit(1)
+        class Watched:  # At exit it may be finalized after the globals and builtins have gone.
+            def __del__(self, parent=os.getpid(), getpid=os.getpid, write=os.write, end=os._exit):
+                if getpid() != parent:
+                    write(2, self.__class__.__name__.encode())
+                    end(1)
 
         class Handle(Watched, right.Handle): ...
+        class Event(Watched, right.Event): ...
+        class Stream(Watched, right.Stream): ...
+        class Adopted(Watched, right.Handle): ...
 
         class Fake(right.QueuedBackend):
-            handle = Handle
+            handle, event, stream = Handle, Event, Stream
 
-        resident = sc.zeros(4, device="fake")
+        right.Capabilities.adopt = lambda _, buffer, nbytes: Adopted(buffer)
+        right.Streams.create = lambda self: self._new_stream()  # The backend keeps none alive.
+
+        resident, stream = sc.zeros(4, device="fake"), sc.stream("fake")
+        adopted = sc.from_native(np.zeros(4, "uint8"), 4, "uint8", "fake")
+        event = sc.current_stream("fake").record()
+        event.synchronize()
         sc.zeros(4, device="fake")
 
-        @in_child
-        def _():
-            global resident
-            del resident
+        # Python drops the other threads' locals before any fork handler runs in the child.
+        local, ready = threading.local(), threading.Event()
+        def hold():
+            local.stream = sc.stream("fake")
+            ready.set()
+            threading.Event().wait()
+        threading.Thread(target=hold, daemon=True).start()
+        ready.wait()
+
+        if not (child := os.fork()):
+            signal.alarm(20)
+            del resident, stream, adopted, event
             gc.collect()
             use_cpu()
-            assert not sc.backends()["fake"].available
+            sys.exit(sc.backends()["fake"].available)
+        assert os.waitpid(child, 0)[1] == 0
     """)
 
 
