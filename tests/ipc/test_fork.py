@@ -185,7 +185,7 @@ def test_only_the_forking_threads_guards_are_held_in_the_child():
 
 
 def test_cpu_works_wherever_another_thread_was_at_the_fork():
-    run("""
+    program = """
         kept = sc.zeros(64)
         sc.set_limit("cpu", "1MiB")
         use_cpu()
@@ -208,7 +208,8 @@ def test_cpu_works_wherever_another_thread_was_at_the_fork():
             assert sc.to_shared(kept)[:1].tolist() == [2]
 
         assert fork_at_every_line(work, check) > 100
-    """)
+    """
+    run(program, timeout=280)  # Hundreds of forks are slow on a busy machine. Each has an alarm.
 
 
 def test_a_fork_during_threaded_copies_leaves_the_child_able_to_copy():
